@@ -8,6 +8,10 @@
 #include <millrace/error.hpp>
 #include <millrace/tensor.hpp>
 
+// What cudaStream_t and cudaEvent_t point to, so that this header needs none of CUDA's.
+struct CUstream_st;
+struct CUevent_st;
+
 namespace millrace {
 
 namespace core {
@@ -22,6 +26,7 @@ struct DeviceInfo {
   std::vector<Precision> precisions;
   std::vector<std::string> peers;  ///< The devices whose memory it can reach directly.
   std::string problem;             ///< Why it cannot be used, and the remedy. Empty if it can.
+  int gpu = -1;                    ///< The CUDA ordinal; -1 for the CPU.
 };
 
 /// The GPUs, usable or not, then the CPU. Creates no CUDA context.
@@ -44,6 +49,9 @@ class Devices {
   [[nodiscard]] const DeviceInfo& info(int index) const;
   /// `count` entries from `first`.
   [[nodiscard]] Devices slice(int first, int count) const;
+  /// Host memory that these devices read without a further copy: see Residence::pinned. It keeps
+  /// them open. Call it, and release the result, on any thread. Throws OutOfMemory.
+  [[nodiscard]] std::shared_ptr<std::byte> allocate_pinned(std::int64_t bytes) const;
   /// For the library's own use.
   [[nodiscard]] const std::vector<std::shared_ptr<core::Device>>& entries() const {
     return entries_;

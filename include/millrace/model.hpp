@@ -13,6 +13,9 @@ namespace nn {
 struct Network;
 }
 
+class Layer;
+class Loss;
+
 /// A tensor inside the Model that returned it, or inside a copy of that model.
 struct Value {
   int index = -1;
@@ -95,6 +98,9 @@ class Model {
   Value concat(const std::string& name, const std::vector<Value>& parts);
   /// Repeats each pixel.
   Value upsample(const std::string& name, Value x, Size2d factor = 2);
+  /// A layer of your own: see layer.hpp.
+  Value layer(const std::string& name, std::shared_ptr<const Layer> layer,
+              const std::vector<Value>& inputs);
 
   /// Names a value that Trainer::predict returns.
   void output(const std::string& name, Value x);
@@ -102,6 +108,8 @@ class Model {
   void cross_entropy(Value logits, Value labels, float weight = 1);
   /// Adds a term to the loss: the mean squared error against a target, or against one-hot labels.
   void mse(Value prediction, Value target, float weight = 1);
+  /// Adds a term of your own to the loss, against labels or a target: see layer.hpp.
+  void loss(std::shared_ptr<const Loss> loss, Value prediction, Value target, float weight = 1);
 
   [[nodiscard]] Shape shape(Value value) const;
   /// What a training batch holds: the inputs, labels and targets.

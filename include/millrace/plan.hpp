@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <millrace/model.hpp>
+#include <millrace/optimizer.hpp>
 #include <millrace/schedule.hpp>
 
 namespace millrace {
@@ -43,6 +44,7 @@ struct PlanOptions {
   std::int64_t bucket_bytes =
       25 << 20;                 ///< Gradients are all-reduced in pieces of about this size.
   bool inference_only = false;  ///< Plans `evaluate` and `predict` alone.
+  std::vector<ParameterGroup> parameter_groups;  ///< Up to 15.
 };
 
 struct StageInfo {

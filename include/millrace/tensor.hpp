@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -39,11 +40,19 @@ using Shape = std::vector<std::int64_t>;
 [[nodiscard]] std::int64_t element_count(const Shape& shape);
 [[nodiscard]] std::string to_string(const Shape& shape);
 
-/// A dense row-major array in host memory that someone else owns.
+/// Where a view's memory lies. A Trainer copies `host` memory before its call returns. It reads the
+/// other two kinds later, in place: see StepResult::wait_for_batch.
+enum class Residence : std::uint8_t { host, pinned, gpu };
+
+/// A dense row-major array that someone else owns.
 struct TensorView {
   const void* data = nullptr;
   DType dtype = DType::float32;
   Shape shape;
+  Residence residence = Residence::host;
+  int gpu = 0;  ///< The CUDA ordinal, for Residence::gpu.
+  /// Optional: keeps the memory alive and unchanged. A Trainer holds a copy while it reads.
+  std::shared_ptr<const void> owner;
 
   [[nodiscard]] std::int64_t bytes() const { return element_count(shape) * size_of(dtype); }
 
@@ -57,7 +66,7 @@ class Tensor {
   Tensor() = default;
   /// Filled with zeros.
   Tensor(DType dtype, Shape shape);
-  /// Copies the viewed elements.
+  /// Copies the viewed elements. Throws InvalidArgument if they lie on a GPU.
   explicit Tensor(const TensorView& view);
 
   [[nodiscard]] DType dtype() const { return dtype_; }

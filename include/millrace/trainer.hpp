@@ -52,6 +52,11 @@ class StepResult {
   /// The norm before clipping; none if the step did not clip.
   [[nodiscard]] std::optional<double> gradient_norm() const;
 
+  /// Waits until the step has read the parts of its batch that lie in pinned or GPU memory.
+  void wait_for_batch() const;
+  /// Holds later work on that CUDA stream until then instead, and returns at once.
+  void wait_for_batch(CUstream_st* stream) const;
+
   /// For the library's own use.
   explicit StepResult(std::shared_ptr<runtime::Outcome> outcome) : outcome_(std::move(outcome)) {}
 
@@ -67,12 +72,30 @@ struct Evaluation {
   TensorMap outputs;         ///< float32, one row for each row of the batch.
 };
 
+/// One replica's copy of a parameter, where it lies on its device. Valid while the Trainer lives.
+struct ParameterView {
+  std::string name;
+  int replica = 0;
+  int device = 0;  ///< Its entry in the Trainer's devices.
+  int gpu = -1;    ///< The CUDA ordinal; -1 for host memory.
+  Shape shape;     ///< PyTorch's.
+  Shape strides;   ///< In elements.
+  /// The elements from `values` on that are this parameter's. Those that the strides skip are zero,
+  /// as are their gradients, and must stay so.
+  std::int64_t extent = 0;
+  float* values = nullptr;
+  /// Sums over the rows, laid out alike: see Trainer::gradient_scale. Null if the parameter is
+  /// frozen, or the plan is for inference or shards its optimizer.
+  float* gradients = nullptr;
+};
+
 /// Whether more `forward_backward` calls will add to the gradients before the next update.
 enum class Accumulate : std::uint8_t { last, more };
 
 /// Owns the weights, the optimizer and the memory of a plan on its devices. Calls enqueue work and
-/// return unless they say otherwise; a batch's memory is the caller's again on return. A failure
-/// of earlier work throws at a later call and names its step. One thread at a time may use it.
+/// return unless they say otherwise; a batch's host memory is the caller's again on return. A
+/// failure of earlier work throws at a later call and names its step. One thread at a time may use
+/// it.
 class Trainer {
  public:
   Trainer(const Plan& plan, const Devices& devices, const Optimizer& optimizer = Adam{},
@@ -92,6 +115,23 @@ class Trainer {
   void clip_grad_norm(double max_norm);
   /// Averages the gradients over the accumulated rows, applies them and clears them.
   void update();
+  /// Replaces the optimizer's `lr` from the next update on. The rate schedule scales it as before.
+  void set_learning_rate(double lr);
+
+  /// The parameters of this process's replicas, in the model's order. Touch their memory only after
+  /// `synchronize`, or between `run_before` and `run_after`.
+  [[nodiscard]] std::vector<ParameterView> parameters();
+  /// What turns the views' gradients into those that `update` would apply: 1 / the accumulated
+  /// rows, times any clipping factor. It has them summed over the replicas, and waits after a clip.
+  [[nodiscard]] double gradient_scale();
+  /// Accepts values that were written through the views, alike on all replicas. It refreshes their
+  /// bf16 copies and clears the gradients. After `forward_backward` it takes the place of `update`.
+  void commit_parameters();
+
+  /// Holds later work on that CUDA stream until all that was enqueued here has ended.
+  void run_before(CUstream_st* stream);
+  /// Holds all that is enqueued here from now on until that CUDA event's latest record has ended.
+  void run_after(CUevent_st* event);
 
   /// Scores any number of rows with the running statistics of replica 0. Waits.
   [[nodiscard]] Evaluation evaluate(const Batch& batch);

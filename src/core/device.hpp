@@ -40,6 +40,8 @@ class Event : public Interface {
   virtual void synchronize() = 0;
   /// Both are finished timing events of one device.
   [[nodiscard]] virtual double seconds_since(Event& earlier) = 0;
+  /// Holds later work on a caller's stream, with the caller's device current, until this has ended.
+  virtual void hold(CUstream_st* stream);
 };
 
 /// Captured kernels. Their arguments are frozen.
@@ -53,6 +55,7 @@ class Stream : public Interface {
   /// Holds later work until the event's latest record, as of this call, has finished. The event
   /// may belong to another device of the same kind.
   virtual void wait(Event& event) = 0;
+  virtual void wait_for_foreign(CUevent_st* event);
   virtual void synchronize() = 0;
 
   /// The host side is pinned memory, and is read or written when the copy runs.
@@ -61,7 +64,13 @@ class Stream : public Interface {
   /// Within a device or between two connected ones, of which this stream's is one.
   virtual void copy(Device& to, void* destination, Device& from, const void* source,
                     std::int64_t bytes) = 0;
+  /// From a caller's memory on any GPU.
+  virtual void copy_from_gpu(void* destination, int gpu, const void* source, std::int64_t bytes);
   virtual void fill_zero(void* destination, std::int64_t bytes) = 0;
+
+  /// Runs a user's pass in this stream's order. A GPU's stream calls it at once, with its device
+  /// current, and it enqueues work; the CPU's stream calls it later, on its own thread.
+  virtual void run_foreign(std::function<void()> pass);
 
   /// Captures the Ops calls that `enqueue` makes on this stream, without running them. If that
   /// fails it throws DeviceError and leaves the stream usable. Needs Traits::graphs.

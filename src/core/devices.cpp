@@ -18,6 +18,36 @@ std::unique_ptr<core::Collective> core::Device::join_collective(std::span<Device
   fail("{} cannot work with other processes; run all replicas in one", info().name);
 }
 
+void core::Event::hold(CUstream_st* /*stream*/) {
+  fail("the CPU device cannot be ordered against a CUDA stream; wait for it on the host");
+}
+
+void core::Stream::wait_for_foreign(CUevent_st* /*event*/) {
+  fail("the CPU device cannot wait for a CUDA event; call cudaEventSynchronize first");
+}
+
+void core::Stream::copy_from_gpu(void* /*destination*/, int gpu, const void* /*source*/,
+                                 std::int64_t /*bytes*/) {
+  fail("the CPU device cannot read the memory of cuda:{}; copy it to the host", gpu);
+}
+
+void core::Stream::run_foreign(std::function<void()> pass) {  // NOLINT(*-value-param)
+  pass();
+}
+
+std::shared_ptr<std::byte> Devices::allocate_pinned(std::int64_t bytes) const {
+  if (bytes <= 0) {
+    core::fail("{} bytes of pinned memory cannot be allocated; ask for 1 or more", bytes);
+  }
+  struct Pinned {
+    std::shared_ptr<core::Device> device;
+    core::Memory memory;
+  };
+  const std::shared_ptr<core::Device> device = slice(0, 1).entries_.front();
+  const auto pinned = std::make_shared<Pinned>(Pinned{device, device->allocate_pinned(bytes)});
+  return {pinned, pinned->memory.get()};
+}
+
 const DeviceInfo& Devices::info(int index) const {
   return slice(index, 1).entries_.front()->info();
 }

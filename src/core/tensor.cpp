@@ -31,6 +31,13 @@ void convert_all(const void* source, std::span<float> values, Convert convert) {
   }
 }
 
+const std::byte* host_bytes_of(const TensorView& view) {
+  if (view.residence == Residence::gpu) {
+    core::fail("a tensor on cuda:{} cannot be read by the host; copy it there first", view.gpu);
+  }
+  return static_cast<const std::byte*>(view.data);
+}
+
 }  // namespace
 
 std::int64_t size_of(DType dtype) {
@@ -84,8 +91,7 @@ Tensor::Tensor(DType dtype, Shape shape)
 Tensor::Tensor(const TensorView& view)
     : dtype_(view.dtype),
       shape_(view.shape),
-      bytes_(static_cast<const std::byte*>(view.data),
-             static_cast<const std::byte*>(view.data) + view.bytes()) {}
+      bytes_(host_bytes_of(view), host_bytes_of(view) + view.bytes()) {}
 
 void Tensor::require(DType dtype) const {
   if (dtype != dtype_) {
@@ -98,27 +104,28 @@ Tensor to_float32(const TensorView& view) {
   if (view.dtype == DType::float32) {
     return Tensor(view);
   }
+  const std::byte* data = host_bytes_of(view);
   Tensor result(DType::float32, view.shape);
   const std::span<float> values = result.values<float>();
   const auto cast = [](auto element) { return static_cast<float>(element); };
   switch (view.dtype) {
     case DType::bfloat16:
-      convert_all<std::uint16_t>(view.data, values, core::from_bfloat16);
+      convert_all<std::uint16_t>(data, values, core::from_bfloat16);
       break;
     case DType::float16:
-      convert_all<std::uint16_t>(view.data, values, core::from_float16);
+      convert_all<std::uint16_t>(data, values, core::from_float16);
       break;
     case DType::float64:
-      convert_all<double>(view.data, values, cast);
+      convert_all<double>(data, values, cast);
       break;
     case DType::uint8:
-      convert_all<std::uint8_t>(view.data, values, cast);
+      convert_all<std::uint8_t>(data, values, cast);
       break;
     case DType::int32:
-      convert_all<std::int32_t>(view.data, values, cast);
+      convert_all<std::int32_t>(data, values, cast);
       break;
     default:
-      convert_all<std::int64_t>(view.data, values, cast);
+      convert_all<std::int64_t>(data, values, cast);
   }
   return result;
 }
