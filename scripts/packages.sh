@@ -13,7 +13,7 @@ packages_of() {
         libopenblas-dev libopenmpi-dev nlohmann-json3-dev openmpi-bin zlib1g-dev
       ;;
     tests)
-      echo iproute2 libbenchmark-dev libgmock-dev libgtest-dev python3=python3
+      echo iproute2 libbenchmark-dev libdlpack-dev libgmock-dev libgtest-dev python3=python3
       if has_cuda_toolkit; then
         echo libboost-context-dev
       fi

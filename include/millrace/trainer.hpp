@@ -140,7 +140,8 @@ class Trainer {
 
   /// Parameters and running statistics in PyTorch's names and layouts. Waits.
   [[nodiscard]] TensorMap weights();
-  /// The mean gradients that the next update would apply, named and laid out alike. Waits.
+  /// The mean gradients that the next update would apply, named and laid out alike. Frozen
+  /// parameters have none. Waits.
   [[nodiscard]] TensorMap gradients();
   /// Replaces all weights. A DataError names each missing, extra or misshapen tensor. Waits.
   void set_weights(const TensorMap& weights);

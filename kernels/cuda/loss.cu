@@ -138,14 +138,16 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     const std::int64_t index = row * args.positions + position;
     const bool real = position < args.positions;
     const bool labelled = real && args.labels != nullptr;
-    const Outputs<Scalar> outputs{
-        args.prediction,
-        args.gradient,
-        index * args.outputs,
-        real ? static_cast<int>(args.outputs) : 0,
-        static_cast<int>(threadIdx.x % lanes),
-        static_cast<int>(lanes),
-        labelled ? static_cast<int>(load_global(args.labels + index)) : -1};
+    const std::int64_t label = labelled ? load_global(args.labels + index) : -1;
+    // The host has checked the labels, unless they were given in a GPU's memory.
+    total.loss += labelled && (label < 0 || label >= args.outputs) ? NAN : 0.0F;
+    const Outputs<Scalar> outputs{args.prediction,
+                                  args.gradient,
+                                  index * args.outputs,
+                                  real ? static_cast<int>(args.outputs) : 0,
+                                  static_cast<int>(threadIdx.x % lanes),
+                                  static_cast<int>(lanes),
+                                  static_cast<int>(label)};
     total.merge(Criterion::score(outputs, args.targets, args.weight / terms));
   }
   total = merge_block(total);

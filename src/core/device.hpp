@@ -140,6 +140,9 @@ class Device : public Interface {
   /// What `allocate` can still get. For host memory, that respects the cgroup's limit.
   [[nodiscard]] virtual std::int64_t free_bytes() = 0;
 
+  /// Throws DataError unless a batch's field lies where its view says, and can be read from there.
+  virtual void check_residence(const std::string& name, const TensorView& view);
+
   /// Both throw OutOfMemory.
   [[nodiscard]] virtual Memory allocate(std::int64_t bytes) = 0;
   /// Host memory that every device of this kind can copy from and to.

@@ -18,6 +18,13 @@ std::unique_ptr<core::Collective> core::Device::join_collective(std::span<Device
   fail("{} cannot work with other processes; run all replicas in one", info().name);
 }
 
+void core::Device::check_residence(const std::string& name, const TensorView& view) {
+  if (view.residence == Residence::gpu) {
+    fail<DataError>("'{}' lies on cuda:{}, which {} cannot read; copy it to the host", name,
+                    view.gpu, info().name);
+  }
+}
+
 void core::Event::hold(CUstream_st* /*stream*/) {
   fail("the CPU device cannot be ordered against a CUDA stream; wait for it on the host");
 }

@@ -1,5 +1,5 @@
 millrace_library(millrace_nn
   SOURCES batch_norm.cpp elementwise_layers.cpp layer.cpp layout_layers.cpp losses.cpp
           spatial_layers.cpp weighted_layers.cpp model.cpp models.cpp network.cpp optimizer.cpp
-          state.cpp
+          parameter_groups.cpp state.cpp
   LINKS millrace_core)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "nn/parameter_groups.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -107,9 +108,9 @@ void mark_gradients(Network& network) {
   for (int index = 0; index < network.size(); ++index) {
     Node& node = network.nodes[index];
     const auto needs = [&](int input) { return network.nodes[input].needs_gradient; };
-    node.needs_gradient = !node.is_field() && leads_to_loss[index] &&
-                          (!node.signature().parameters.empty() ||
-                           std::any_of(node.inputs.begin(), node.inputs.end(), needs));
+    node.needs_gradient =
+        !node.is_field() && leads_to_loss[index] &&
+        (node.trains() || std::any_of(node.inputs.begin(), node.inputs.end(), needs));
   }
 }
 
@@ -125,7 +126,8 @@ std::vector<int> Network::indices(NodeKind kind) const {
   return found;
 }
 
-Network fuse(const Network& network, Precision precision) {
+Network fuse(const Network& network, Precision precision,
+             const std::vector<ParameterGroup>& groups) {
   const std::vector<std::vector<int>> uses = find_uses(network);
   require_all_used(network, uses);
   Network merged = network;
@@ -149,6 +151,7 @@ Network fuse(const Network& network, Precision precision) {
   for (const Output& output : network.outputs) {
     result.outputs.push_back({output.name, new_index[output.node]});
   }
+  assign_groups(result, groups);
   mark_gradients(result);
   return result;
 }

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <variant>
 #include <vector>
+
+#include <millrace/optimizer.hpp>
 
 #include "nn/layers.hpp"
 
@@ -22,6 +25,9 @@ struct AddRecipe {};
 using Recipe = std::variant<std::monostate, InputOptions, Conv2dOptions, BatchNormOptions,
                             ReluRecipe, AddRecipe>;
 
+/// In place of a parameter's group.
+constexpr int kFrozen = -1;
+
 /// A node has one output, so its index also names that value.
 struct Node {
   std::string name;
@@ -33,10 +39,15 @@ struct Node {
   float loss_weight = 0;  ///< This and the next are of a loss.
   LossKind loss_kind = LossKind::mse;
   std::vector<std::string> absorbed;  ///< The layers that were fused into this one.
-  bool needs_gradient = false;        ///< It has or follows a parameter, and leads to a loss.
+  std::vector<int> groups;  ///< For each parameter: its entry of UpdateScalars::groups, or kFrozen.
+  bool needs_gradient = false;  ///< It trains, or follows a node that does, and leads to a loss.
 
   [[nodiscard]] const Signature& signature() const { return layer->signature(); }
   [[nodiscard]] const Shape& shape() const { return layer ? signature().output : field.shape; }
+  [[nodiscard]] bool trains() const {
+    return std::any_of(groups.begin(), groups.end(), [](int group) { return group != kFrozen; });
+  }
+  [[nodiscard]] bool runs_weight_pass() const { return signature().has_weight_pass && trains(); }
   [[nodiscard]] bool is_field() const {
     return kind == NodeKind::input || kind == NodeKind::target;
   }
@@ -59,8 +70,9 @@ struct Network {
 
 /// The network as it runs. Batch norm, residual add and ReLU become one node, at the place of the
 /// last of them; the losses come last; images that only convolutions read get their channels padded
-/// for tensor cores unless the precision is fp32; and `needs_gradient` is set. Throws
+/// for tensor cores unless the precision is fp32; and `groups` and `needs_gradient` are set. Throws
 /// InvalidArgument if a value is never used.
-Network fuse(const Network& network, Precision precision);
+Network fuse(const Network& network, Precision precision,
+             const std::vector<ParameterGroup>& groups = {});
 
 }  // namespace millrace::nn

@@ -107,7 +107,7 @@ class Generator {
   [[nodiscard]] bool backward_reads_input(int node) const {
     const nn::Signature& signature = nodes_[node].signature();
     return nodes_[node].needs_gradient &&
-           (signature.backward_reads_input || signature.has_weight_pass);
+           (signature.backward_reads_input || nodes_[node].runs_weight_pass());
   }
 
   /// The port that receives a value is filled again while the stage runs a backward pass, so what
@@ -235,7 +235,7 @@ class Generator {
                       .terms = gradient,
                       .input_gradients = wanted});
     }
-    if (signature.has_weight_pass) {
+    if (nodes_[node].runs_weight_pass()) {
       const bool split = !options_.split.empty() && options_.split[stage];
       code_[stage]
           .steps(split ? Phase::weights : Phase::backward)

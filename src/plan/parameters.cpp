@@ -9,7 +9,8 @@
 namespace millrace::planning {
 namespace {
 
-/// Calls visit(offset within the share, size) for what each trainable parameter has in the share.
+/// Calls visit(offset within the share, size, group) for what each trainable parameter has in the
+/// share.
 template <typename Visit>
 void for_each_trained_part(const Program& program, int stage, const Share& share, Visit visit) {
   constexpr std::int64_t kVector = 4;
@@ -21,38 +22,47 @@ void for_each_trained_part(const Program& program, int stage, const Share& share
       const std::int64_t size = core::round_up(node.signature().parameters[i].stored, kVector);
       const std::int64_t begin = std::max(offset, share.begin);
       const std::int64_t end = std::min(offset + size, share.end);
-      if (begin < end) {
-        visit(begin - share.begin, end - begin);
+      if (begin < end && node.groups[i] != nn::kFrozen) {
+        visit(begin - share.begin, end - begin, node.groups[i]);
       }
     }
   }
 }
 
 /// Their ends are multiples of `granule`. Rounding a begin up leaves the rest to the next bucket.
+/// Frozen layers at the stage's start are in none.
 std::vector<Bucket> make_buckets(const Program& program, int stage, std::int64_t granule) {
   const StageCode& code = program.training[stage];
   const std::vector<Step>& steps = code.steps(code.last_phase());
   const auto trains = [&](const Step& step) {
     return writes_parameter_gradients(program.network, step);
   };
-  if (std::none_of(steps.begin(), steps.end(), trains)) {
+  const auto stage_end = program.graph.groups.begin() + program.graph.edges[stage + 1];
+  const auto first = std::find_if(
+      program.graph.groups.begin() + program.graph.edges[stage], stage_end, [&](int index) {
+        return program.network.nodes[index].needs_gradient && program.network.nodes[index].trains();
+      });
+  if (first == stage_end) {
     return {};
   }
+  const std::int64_t floor = program.nodes[*first].parameters[0] / granule * granule;
   const int count = static_cast<int>(steps.size());
   std::vector<Bucket> buckets;
   std::int64_t end = program.stages[stage].parameters;
-  for (int index = 0; index < count && end > 0; ++index) {
+  for (int index = 0; index < count && end > floor; ++index) {
     if (trains(steps[index])) {
       const int node = steps[index].node;
-      const std::int64_t begin = core::round_up(program.nodes[node].parameters[0], granule);
-      if (begin == 0 || (end - begin) * size_of(DType::float32) >= program.options.bucket_bytes) {
+      const std::int64_t begin =
+          std::max(floor, core::round_up(program.nodes[node].parameters[0], granule));
+      if (begin == floor ||
+          (end - begin) * size_of(DType::float32) >= program.options.bucket_bytes) {
         buckets.push_back({index + 1, node, begin, end});
         end = begin;
       }
     }
   }
-  if (end > 0) {
-    buckets.push_back({count, program.graph.groups[program.graph.edges[stage]], 0, end});
+  if (end > floor) {
+    buckets.push_back({count, *first, floor, end});
   }
   buckets.back().end_step = count;
   return buckets;
@@ -73,9 +83,10 @@ std::vector<Share> make_shares(const Program& program, int stage, int replica) {
   std::int64_t chunks = 0;
   for (Share& share : shares) {
     share.first_chunk = chunks;
-    for_each_trained_part(program, stage, share, [&](std::int64_t /*offset*/, std::int64_t size) {
-      chunks += core::round_up(size, core::kChunkElements) / core::kChunkElements;
-    });
+    for_each_trained_part(
+        program, stage, share, [&](std::int64_t /*offset*/, std::int64_t size, int /*group*/) {
+          chunks += core::round_up(size, core::kChunkElements) / core::kChunkElements;
+        });
     share.chunk_count = chunks - share.first_chunk;
   }
   return shares;
@@ -103,12 +114,13 @@ void divide_parameters(Program& program) {
 std::vector<core::Chunk> chunk_table(const Program& program, int stage, int replica) {
   std::vector<core::Chunk> chunks;
   for (const Share& share : program.stages[stage].shares[replica]) {
-    for_each_trained_part(program, stage, share, [&](std::int64_t offset, std::int64_t size) {
-      for (std::int64_t done = 0; done < size; done += core::kChunkElements) {
-        const std::int64_t count = std::min<std::int64_t>(core::kChunkElements, size - done);
-        chunks.push_back({offset + done, static_cast<std::int32_t>(count)});
-      }
-    });
+    for_each_trained_part(
+        program, stage, share, [&](std::int64_t offset, std::int64_t size, int group) {
+          for (std::int64_t done = 0; done < size; done += core::kChunkElements) {
+            const std::int64_t count = std::min<std::int64_t>(core::kChunkElements, size - done);
+            chunks.push_back({offset + done, static_cast<std::int32_t>(count), group});
+          }
+        });
   }
   return chunks;
 }

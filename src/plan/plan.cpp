@@ -29,7 +29,7 @@ void cut(Program& program) {
 
 Plan plan(const Model& model, const PlanOptions& options) {
   auto program = std::make_shared<Program>();
-  program->network = nn::fuse(model.network(), options.precision);
+  program->network = nn::fuse(model.network(), options.precision, options.parameter_groups);
   planning::Request request = planning::resolve_request(program->network, options);
   program->options = std::move(request.options);
   program->rows = std::move(request.rows);

@@ -139,8 +139,8 @@ void require_trainable(const nn::Network& network, const std::vector<std::vector
   if (std::none_of(nodes.begin(), nodes.end(),
                    [](const nn::Node& n) { return n.needs_gradient; })) {
     core::fail(
-        "no loss depends on a parameter, so there is nothing to train; add one with "
-        "Model::cross_entropy or Model::mse, or plan with inference_only");
+        "no loss depends on a parameter that is not frozen, so there is nothing to train; add one "
+        "with Model::cross_entropy or Model::mse, freeze less, or plan with inference_only");
   }
   const nn::Node& layer = neediest_layer(network);
   for (const std::vector<Rows>& replica : rows) {

@@ -50,12 +50,13 @@ PlanOptions with_count(PlanOptions options, std::int64_t micro_batches) {
 
 class Search {
  public:
-  Search(const Model& model, const Profile& profile, Precision precision, std::int64_t memory_limit)
+  Search(const Model& model, const Profile& profile, const PlanOptions& options,
+         std::int64_t memory_limit)
       : model_(model),
-        network_(nn::fuse(model.network(), precision)),
+        network_(nn::fuse(model.network(), options.precision, options.parameter_groups)),
         profile_(profile),
         memory_limit_(memory_limit) {
-    planning::require_profile_fits(profile, network_, precision);
+    planning::require_profile_fits(profile, network_, options.precision);
   }
 
   /// Tries what is open. What cannot be planned is passed over, unless nothing can.
@@ -179,7 +180,7 @@ std::optional<Candidate> unpipelined(const Model& model, const PlanOptions& chos
   options.chunks = 0;
   options.custom_schedule.reset();
   options.workspace_bytes = 0;
-  Search search(model, profile, options.precision, memory_limit);
+  Search search(model, profile, options, memory_limit);
   search.explore(options, {.choose_micro_batches = memory_limit > 0});
   if (const std::optional<Prediction>& best = search.best()) {
     return planning::candidate_of(best->plan, best->timeline, memory_limit);
@@ -196,7 +197,7 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
     core::fail("the memory limit is {} bytes; give a positive one, or 0 for none",
                tune_options.memory_limit);
   }
-  Search search(model, profile, options.precision, tune_options.memory_limit);
+  Search search(model, profile, options, tune_options.memory_limit);
   search.explore(options, tune_options);
   if (options.split_before.empty()) {
     search.refine_cut();

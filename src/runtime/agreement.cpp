@@ -55,6 +55,20 @@ std::string optimizer_fact(const Optimizer& optimizer) {
                                                  : describe("adamw", std::get<AdamW>(optimizer));
 }
 
+std::string groups_fact(const std::vector<ParameterGroup>& groups) {
+  std::vector<std::string> facts;
+  facts.reserve(groups.size());
+  for (const ParameterGroup& group : groups) {
+    facts.push_back(fmt::format(
+        "{}: {}", core::join(group.names, group.names.size()),
+        group.frozen ? "frozen"
+                     : fmt::format("lr x {}, weight decay {}", group.lr_scale,
+                                   group.weight_decay ? fmt::format("{}", *group.weight_decay)
+                                                      : "unchanged")));
+  }
+  return fmt::format("[{}]", core::join(facts, facts.size()));
+}
+
 std::string rate_fact(const RateSchedule& schedule) {
   const auto* cosine = std::get_if<CosineRate>(&schedule);
   return cosine == nullptr
@@ -82,6 +96,7 @@ const planning::Program& agreed(const planning::Program& program, const Devices&
        {"the sharding of the optimizer", program.sharded() ? "on" : "off"},
        {"the kind of device", device.substr(0, device.find(':'))},
        {"the optimizer", optimizer_fact(optimizer)},
+       {"the parameter groups", groups_fact(plan.parameter_groups)},
        {"the learning-rate schedule", rate_fact(options.rate_schedule)},
        {"the clipping norm", fmt::format("{}", options.clip_grad_norm)},
        {"the seed", std::to_string(options.seed)}});

@@ -49,14 +49,28 @@ void check_labels(const std::string& name, const TensorView& view, std::int64_t 
   }
 }
 
+/// What a field has of an upload's rows.
+Borrowed rows_in(const TensorView& field, const planning::Command& upload, std::int64_t offset) {
+  const std::int64_t row_bytes = upload.reads[0].bytes() / upload.rows.count;
+  const std::int64_t first = offset + upload.rows.first;
+  return {static_cast<const std::byte*>(field.data) + first * row_bytes,
+          std::min(upload.rows.count, field.shape[0] - first) * row_bytes,
+          field.residence == Residence::gpu ? field.gpu : -1};
+}
+
 }  // namespace
 
-std::int64_t check_batch(const nn::Network& network, const Batch& batch, bool with_targets) {
+std::int64_t check_batch(const Machine& machine, const Batch& batch, bool with_targets) {
+  const nn::Network& network = machine.program().network;
   const Field* first = nullptr;
   std::int64_t rows = 0;
   for (const nn::Node& node : network.nodes) {
     if (node.kind == nn::NodeKind::input || (with_targets && node.kind == nn::NodeKind::target)) {
-      const std::int64_t own = checked_field(batch, node.field).shape[0];
+      const TensorView& view = checked_field(batch, node.field);
+      const std::int64_t own = view.shape[0];
+      if (own > 0) {
+        machine.first_device().check_residence(node.name, view);
+      }
       if (first != nullptr && own != rows) {
         core::fail<DataError>("'{}' has {} rows but '{}' has {}; give each field the same rows",
                               node.name, own, first->name, rows);
@@ -65,7 +79,7 @@ std::int64_t check_batch(const nn::Network& network, const Batch& batch, bool wi
       rows = own;
     } else if (with_targets && node.kind == nn::NodeKind::loss) {
       const Field& target = network.nodes[node.inputs[1]].field;
-      if (target.dtype == DType::int64) {
+      if (target.dtype == DType::int64 && batch.at(target.name).residence != Residence::gpu) {
         check_labels(target.name, batch.at(target.name),
                      network.nodes[node.inputs[0]].shape().back());
       }
@@ -74,26 +88,34 @@ std::int64_t check_batch(const nn::Network& network, const Batch& batch, bool wi
   return rows;
 }
 
-void stage_rows(const TensorView* field, const planning::Command& upload, std::int64_t offset,
-                std::byte* host) {
-  const std::int64_t bytes = upload.reads[0].bytes();
-  std::int64_t copied = 0;
-  if (field != nullptr) {
-    const std::int64_t row_bytes = bytes / upload.rows.count;
-    const std::int64_t first = offset + upload.rows.first;
-    copied = std::min(upload.rows.count, field->shape[0] - first) * row_bytes;
-    std::memcpy(host, static_cast<const std::byte*>(field->data) + first * row_bytes, copied);
+Job upload_job(const nn::Network& network, const Batch& batch, std::int64_t offset,
+               bool with_targets) {
+  const auto view_of = [&batch, with_targets](const nn::Node& node) {
+    const bool given = with_targets ? node.is_field() : node.kind == nn::NodeKind::input;
+    return given ? &batch.at(node.name) : nullptr;
+  };
+  Job job;
+  job.fill = [=, &network](const planning::Command& upload, std::byte* host) {
+    std::int64_t copied = 0;
+    if (const TensorView* view = view_of(network.nodes[upload.node])) {
+      const Borrowed rows = rows_in(*view, upload, offset);
+      std::memcpy(host, rows.data, copied = rows.bytes);
+    }
+    std::memset(host + copied, 0, upload.reads[0].bytes() - copied);
+  };
+  job.borrow = [=, &network](const planning::Command& upload) {
+    const TensorView* view =
+        upload.payload == planning::Payload::field ? view_of(network.nodes[upload.node]) : nullptr;
+    const bool in_place = view != nullptr && view->residence != Residence::host;
+    return in_place ? rows_in(*view, upload, offset) : Borrowed{};
+  };
+  for (const nn::Node& node : network.nodes) {
+    const TensorView* view = view_of(node);
+    if (view != nullptr && view->residence != Residence::host && view->owner) {
+      job.owners.push_back(view->owner);
+    }
   }
-  std::memset(host + copied, 0, bytes - copied);
-}
-
-const std::byte* rows_of(const nn::Network& network, const Batch& batch,
-                         const planning::Command& upload) {
-  if (upload.payload != planning::Payload::field) {
-    return nullptr;
-  }
-  return static_cast<const std::byte*>(batch.at(network.nodes[upload.node].name).data) +
-         upload.rows.first * (upload.reads[0].bytes() / upload.rows.count);
+  return job;
 }
 
 void Score::add(const nn::Network& network, int loss_node, const std::byte* scores,

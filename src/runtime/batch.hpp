@@ -2,22 +2,20 @@
 
 // The host's ends of a run: rows going in, and scores coming out.
 
-#include "plan/program.hpp"
+#include "runtime/executor.hpp"
 
 namespace millrace::runtime {
 
-/// Returns the number of rows. Throws DataError if a field is missing or has the wrong type, shape
-/// or number of rows, or if a label is out of range. Fields that the model lacks are ignored.
-std::int64_t check_batch(const nn::Network& network, const Batch& batch, bool with_targets);
+/// Returns the number of rows. Throws DataError if a field is missing, has the wrong type, shape or
+/// number of rows, or does not lie where it says, or if a label on the host is out of range. Fields
+/// that the model lacks are ignored.
+std::int64_t check_batch(const Machine& machine, const Batch& batch, bool with_targets);
 
-/// Fills an upload of a field from the batch's rows, which start `offset` later than the command
-/// says. Rows past the batch's end are zeros, as is a field that is null.
-void stage_rows(const TensorView* field, const planning::Command& upload, std::int64_t offset,
-                std::byte* host);
-
-/// Where the rows of an upload start in a whole batch. Null unless it uploads a field.
-const std::byte* rows_of(const nn::Network& network, const Batch& batch,
-                         const planning::Command& upload);
+/// A job that uploads the fields of a checked batch, whose rows start `offset` later than the
+/// commands say. Rows past the batch's end are zeros, as are the targets unless `with_targets`.
+/// The batch lives until the job has been issued.
+Job upload_job(const nn::Network& network, const Batch& batch, std::int64_t offset,
+               bool with_targets);
 
 /// Sums of core::RowScore over rows and losses.
 struct Score {

@@ -13,28 +13,31 @@ BatchRing::BatchRing(const nn::Network& network, std::int64_t rows,
     : device_(std::move(device)), blocks_(kRunsInFlight) {
   for (Block& block : blocks_) {
     for (const nn::Node& node : network.nodes) {
-      if (!node.is_field()) {
-        continue;
+      if (node.is_field()) {
+        block.memory[node.name] = device_->allocate_pinned(rows * element_count(node.field.shape) *
+                                                           size_of(node.field.dtype));
       }
-      TensorView& view = block.views[node.name] = {nullptr, node.field.dtype, node.field.shape};
-      view.shape.insert(view.shape.begin(), rows);
-      view.data = (block.memory[node.name] = device_->allocate_pinned(view.bytes())).get();
     }
   }
 }
 
-const Batch& BatchRing::stage(const Batch& batch) {
+Batch BatchRing::stage(const Batch& batch) {
   const std::size_t oldest = (latest_ + 1) % blocks_.size();
   Block& block = blocks_[oldest];
   for (const StepResult& reader : block.readers) {
     static_cast<void>(reader.loss());
   }
   block.readers.clear();
-  for (const auto& [name, view] : block.views) {
-    std::memcpy(block.memory.at(name).get(), batch.at(name).data, view.bytes());
+  Batch staged;
+  for (const auto& [name, memory] : block.memory) {
+    TensorView& view = staged[name] = batch.at(name);
+    if (view.residence == Residence::host) {
+      std::memcpy(memory.get(), view.data, view.bytes());
+      view = {memory.get(), view.dtype, view.shape, Residence::pinned};
+    }
   }
   latest_ = oldest;
-  return block.views;
+  return staged;
 }
 
 }  // namespace millrace::runtime

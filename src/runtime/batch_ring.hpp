@@ -14,15 +14,14 @@ class BatchRing {
   BatchRing(const nn::Network& network, std::int64_t rows, std::shared_ptr<core::Device> device);
 
   /// Waits for the steps that read the oldest block, and throws what they failed with. Then copies
-  /// a checked batch there, and returns the copy.
-  const Batch& stage(const Batch& batch);
+  /// a checked batch's plain host memory there, and returns a batch that has none.
+  Batch stage(const Batch& batch);
   /// Keeps the latest copy until this step has ended.
   void hold_for(const StepResult& step) { blocks_[latest_].readers.push_back(step); }
 
  private:
   struct Block {
     std::map<std::string, core::Memory> memory;
-    Batch views;
     std::vector<StepResult> readers;
   };
 

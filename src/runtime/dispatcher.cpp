@@ -138,9 +138,12 @@ void Dispatcher::enqueue_update(const Command& command) const {
 void Dispatcher::enqueue_refresh(const Command& command) const {
   const int device = command.device();
   const planning::StageLayout& stage = program_.stages[command.stage];
-  machine_.stream(command.stream)
-      .fill_zero(machine_.at(device, stage.gradients), stage.parameters * size_of(DType::float32));
-  if (stage.rounded_weights != kNone) {
+  if (stage.gradients != kNone) {
+    machine_.stream(command.stream)
+        .fill_zero(machine_.at(device, stage.gradients),
+                   stage.parameters * size_of(DType::float32));
+  }
+  if (stage.rounded_weights != kNone && stage.parameters > 0) {
     machine_.ops(device).convert_input({.positions = stage.parameters / core::kParameterAlignment,
                                         .channels = core::kParameterAlignment,
                                         .padded_channels = core::kParameterAlignment,

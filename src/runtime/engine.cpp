@@ -5,6 +5,7 @@
 
 #include "core/text.hpp"
 #include "nn/optimizer.hpp"
+#include "nn/parameter_groups.hpp"
 #include "nn/state.hpp"
 #include "runtime/agreement.hpp"
 #include "runtime/evaluation.hpp"
@@ -25,8 +26,8 @@ void require_max_norm(double max_norm, bool may_be_zero) {
 }
 
 /// Runs before the devices are touched.
-const Optimizer& checked(const Optimizer& optimizer, const TrainerOptions& options,
-                         const PlanOptions& planned) {
+const Optimizer& checked_optimizer(const Optimizer& optimizer, const TrainerOptions& options,
+                                   const PlanOptions& planned) {
   nn::require_valid(optimizer, options.rate_schedule);
   require_max_norm(options.clip_grad_norm, true);
   if (!planned.inference_only && state_count(optimizer) > planned.optimizer_states) {
@@ -38,12 +39,18 @@ const Optimizer& checked(const Optimizer& optimizer, const TrainerOptions& optio
   return optimizer;
 }
 
-[[noreturn]] void stop_at(std::int64_t step, const char* what) {
+bool has_labels_on_a_gpu(const Batch& batch) {
+  return std::any_of(batch.begin(), batch.end(), [](const auto& entry) {
+    return entry.second.residence == Residence::gpu && entry.second.dtype == DType::int64;
+  });
+}
+
+[[noreturn]] void stop_at(std::int64_t step, const char* what, bool unchecked_labels = false) {
   throw NumericError(
       fmt::format(
           "{} is not finite at step {}; lower the learning rate, clip the gradient norm, or "
-          "check the data for NaN",
-          what, step),
+          "check the data for NaN{}",
+          what, step, unchecked_labels ? " and for labels outside the model's classes" : ""),
       step);
 }
 
@@ -60,7 +67,7 @@ Engine::Engine(Plan plan, const Devices& devices, const Optimizer& optimizer,
                TrainerOptions options)
     : plan_(std::move(plan)),
       program_(plan_.program()),
-      optimizer_(checked(optimizer, options, program_.options)),
+      optimizer_(checked_optimizer(optimizer, options, program_.options)),
       options_(std::move(options)),
       machine_(agreed(program_, devices, optimizer_, options_), devices,
                {.precision = program_.options.precision,
@@ -110,7 +117,7 @@ void Engine::run(SegmentKind segment, Job job) {
 
 void Engine::require_batch(const Batch& batch) const {
   require_training("forward_backward");
-  const std::int64_t rows = check_batch(program_.network, batch, true);
+  const std::int64_t rows = check_batch(machine_, batch, true);
   if (machine_.spans_processes() && rows != machine_.portion().shard.rows) {
     core::fail<DataError>(
         "the batch has {} rows but this process trains on {} of the plan's {}; give it the rows "
@@ -124,8 +131,8 @@ void Engine::require_batch(const Batch& batch) const {
   }
 }
 
-StepResult Engine::forward_backward(const Batch& batch, Accumulate accumulate, Source source) {
-  if (source == Source::caller) {
+StepResult Engine::forward_backward(const Batch& batch, Accumulate accumulate, Checked checked) {
+  if (checked == Checked::no) {
     require_batch(batch);
   }
   const std::int64_t rows = program_.options.batch;
@@ -141,28 +148,25 @@ StepResult Engine::forward_backward(const Batch& batch, Accumulate accumulate, S
   outcome->executor = &executor_;
   accumulated_.outcome = outcome;
 
-  Job job;
-  job.fill = [&](const Command& upload, std::byte* host) {
+  Job job = upload_job(program_.network, batch, -machine_.portion().shard.first, true);
+  job.fill = [&, fill_field = std::move(job.fill)](const Command& upload, std::byte* host) {
     if (upload.payload == Payload::random_key) {
       const core::RandomKey key{options_.seed, rows_drawn_ + upload.rows.first};
       std::memcpy(host, &key, sizeof(key));
     } else {
-      stage_rows(&batch.at(program_.network.nodes[upload.node].name), upload,
-                 -machine_.portion().shard.first, host);
+      fill_field(upload, host);
     }
   };
-  if (source == Source::pinned) {
-    job.pinned = [&](const Command& upload) { return rows_of(program_.network, batch, upload); };
-  }
-  job.collect = [outcome, &network = program_.network](const Command& download,
-                                                       const std::byte* host) {
+  job.collect = [outcome, &network = program_.network, unchecked = has_labels_on_a_gpu(batch)](
+                    const Command& download, const std::byte* host) {
     outcome->score.add(network, download.node, host, download.rows.count);
     if (!std::isfinite(outcome->score.loss)) {
-      stop_at(outcome->index, "the loss");
+      stop_at(outcome->index, "the loss", unchecked);
     }
   };
   const bool reduces = accumulate == Accumulate::last || program_.options.replicas == 1;
   run(reduces ? SegmentKind::forward_backward : SegmentKind::accumulate, std::move(job));
+  outcome->batch_ticket = outcome->ticket;
   accumulated_.rows += rows;
   accumulated_.reduced = reduces;
   rows_drawn_ += rows;
@@ -210,6 +214,7 @@ void Engine::update() {
   const std::int64_t step = steps_ + 1;
   core::UpdateScalars scalars =
       nn::update_scalars(optimizer_, accumulated_.outcome->learning_rate, step);
+  nn::apply_groups(program_.options.parameter_groups, accumulated_.outcome->learning_rate, scalars);
   scalars.gradient_scale = static_cast<float>(1 / static_cast<double>(accumulated_.rows));
   scalars.max_norm = static_cast<float>(accumulated_.max_norm);
   Job job;
@@ -248,15 +253,18 @@ TensorMap Engine::weights() {
 
 TensorMap Engine::gradients() {
   require_gradients("gradients");
-  reduce();
+  const double scale = gradient_scale();
   executor_.synchronize();
   gather_gradient_shares(machine_);
-  double scale = 1 / static_cast<double>(accumulated_.rows);
-  if (const std::optional<double> norm = accumulated_.outcome->gradient_norm) {
-    scale *= std::min(1.0, accumulated_.max_norm / (*norm + 1e-6));
-  }
   TensorMap sums = read_parameters(machine_, machine_.portion().first_replica,
                                    &planning::StageLayout::gradients);
+  for (const nn::Node& node : program_.network.nodes) {
+    for (std::size_t i = 0; i < node.groups.size(); ++i) {
+      if (node.groups[i] == nn::kFrozen) {
+        sums.erase(nn::state_name(node, node.signature().parameters[i]));
+      }
+    }
+  }
   for (auto& entry : sums) {
     for (float& value : entry.second.values<float>()) {
       value *= static_cast<float>(scale);

@@ -22,14 +22,12 @@ struct Outcome {
   /// While jobs are pending their executor lives, because it completes them before it goes.
   int pending = 0;
   Executor* executor = nullptr;
-  Executor::Ticket ticket = 0;
+  Executor::Ticket ticket = 0;        ///< Of its latest job.
+  Executor::Ticket batch_ticket = 0;  ///< Of the one that reads its batch.
 };
 
-/// Where a batch lies.
-enum class Source : std::uint8_t {
-  caller,
-  pinned,  ///< It has passed `require_batch`, and stays as it is until its step has ended.
-};
+/// Whether a batch has passed `require_batch`.
+enum class Checked : std::uint8_t { no, yes };
 
 /// The state behind a Trainer, whose methods of the same names describe these.
 class Engine {
@@ -39,9 +37,12 @@ class Engine {
   /// Throws unless a step can be taken on this batch.
   void require_batch(const Batch& batch) const;
   StepResult forward_backward(const Batch& batch, Accumulate accumulate,
-                              Source source = Source::caller);
+                              Checked checked = Checked::no);
   void clip_grad_norm(double max_norm);
   void update();
+  void set_learning_rate(double lr);
+  double gradient_scale();
+  void commit_parameters();
   Evaluation evaluate(const Batch& batch, bool with_targets);
 
   TensorMap weights();

@@ -68,11 +68,11 @@ std::vector<StepResult> Ensemble::step(const Batch& batch) {
   members_[0].engine_->require_batch(batch);
   std::vector<StepResult> results;
   try {
-    const Batch& staged = ring_->stage(batch);
+    const Batch staged = ring_->stage(batch);
     // Every member starts before any gets its update, which is not needed until much later.
     for (Trainer& trainer : members_) {
       results.push_back(
-          trainer.engine_->forward_backward(staged, Accumulate::last, runtime::Source::pinned));
+          trainer.engine_->forward_backward(staged, Accumulate::last, runtime::Checked::yes));
       ring_->hold_for(results.back());
     }
     for (Trainer& trainer : members_) {

@@ -49,19 +49,14 @@ void gather(const planning::Program& program, const planning::Command& download,
 std::vector<Evaluation> evaluate_on(std::span<Executor* const> executors,
                                     const planning::Program& program, const Batch& batch,
                                     bool with_targets) {
-  const std::int64_t total = check_batch(program.network, batch, with_targets);
+  const std::int64_t total = check_batch(executors[0]->machine(), batch, with_targets);
   std::vector<std::shared_ptr<Harvest>> harvests(executors.size());
   std::generate(harvests.begin(), harvests.end(),
                 [&] { return empty_harvest(program.network, total); });
   for (std::int64_t first = 0; first < total; first += program.largest_rows()) {
     const planning::Rows rows{first, std::min(program.largest_rows(), total - first)};
     for (std::size_t i = 0; i < executors.size(); ++i) {
-      Job job;
-      job.fill = [&](const planning::Command& upload, std::byte* host) {
-        const nn::Node& field = program.network.nodes[upload.node];
-        const bool given = with_targets || field.kind == nn::NodeKind::input;
-        stage_rows(given ? &batch.at(field.name) : nullptr, upload, first, host);
-      };
+      Job job = upload_job(program.network, batch, first, with_targets);
       job.collect = [&program, rows, harvest = harvests[i]](const planning::Command& download,
                                                             const std::byte* host) {
         gather(program, download, host, rows, *harvest);

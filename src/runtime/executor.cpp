@@ -138,8 +138,10 @@ void Executor::guarded(std::int64_t step, Action action) {
     }
   }
   for (; !running_.empty(); running_.pop_front()) {
-    if (running_.front().job.done) {
-      running_.front().job.done(failure_);
+    const Job& job = running_.front().job;
+    abandoned_.insert(abandoned_.end(), job.owners.begin(), job.owners.end());
+    if (job.done) {
+      job.done(failure_);
     }
   }
   std::rethrow_exception(failure_);
@@ -223,17 +225,31 @@ void Executor::copy(const Command& command, std::byte* host, const Job& job) con
   const planning::Range& to = command.writes[0];
   core::Stream& stream = machine_.stream(command.stream);
   if (from.device == kHost) {
-    const std::byte* source = job.pinned ? job.pinned(command) : nullptr;
-    if (source == nullptr) {
-      job.fill(command, host);
-      source = host;
-    }
-    stream.upload(machine_.at(to.device, to.begin), source, from.bytes());
+    upload(command, host, job);
   } else if (to.device == kHost) {
     stream.download(host, machine_.at(from.device, from.begin), from.bytes());
   } else {
     stream.copy(machine_.device(to.device), machine_.at(to.device, to.begin),
                 machine_.device(from.device), machine_.at(from.device, from.begin), from.bytes());
+  }
+}
+
+void Executor::upload(const Command& command, std::byte* host, const Job& job) const {
+  core::Stream& stream = machine_.stream(command.stream);
+  const std::int64_t bytes = command.reads[0].bytes();
+  std::byte* destination = machine_.at(command.writes[0].device, command.writes[0].begin);
+  Borrowed source = job.borrow ? job.borrow(command) : Borrowed{};
+  if (source.data == nullptr) {
+    job.fill(command, host);
+    source = {host, bytes};
+  }
+  if (source.gpu < 0) {
+    stream.upload(destination, source.data, source.bytes);
+  } else {
+    stream.copy_from_gpu(destination, source.gpu, source.data, source.bytes);
+  }
+  if (source.bytes < bytes) {
+    stream.fill_zero(destination + source.bytes, bytes - source.bytes);
   }
 }
 
@@ -297,6 +313,25 @@ void Executor::wait(Ticket ticket) {
     complete_oldest();
   }
   caller_since_ += std::chrono::steady_clock::now() - start;
+}
+
+void Executor::enqueue(const std::function<void()>& work) {
+  guarded(0, work);
+}
+
+void Executor::after_uploads(Ticket ticket, const std::function<void(core::Event&)>& use) {
+  if (ticket <= completed_) {
+    return;
+  }
+  guarded(0, [&] {
+    const Running& run = running_.at(ticket - completed_ - 1);
+    const std::vector<int>& streams = tracks_[static_cast<std::size_t>(run.segment)].host_streams;
+    for (std::size_t i = 0; i < streams.size(); ++i) {
+      if (streams[i] % planning::kLanes == static_cast<int>(planning::Lane::upload)) {
+        use(*run.block->events[i]);
+      }
+    }
+  });
 }
 
 void Executor::synchronize() {

@@ -13,14 +13,22 @@ namespace millrace::runtime {
 /// One run executes, one waits behind it, and the host fills a third.
 constexpr int kRunsInFlight = 3;
 
+/// A caller's pinned or GPU memory that holds the start of an upload. The rest of it is zeros.
+struct Borrowed {
+  const std::byte* data = nullptr;
+  std::int64_t bytes = 0;
+  int gpu = -1;
+};
+
 /// The host's side of one run of a segment.
 struct Job {
   std::int64_t step = 0;  ///< For messages. 0 if it is no part of a training step.
   /// Writes an upload's bytes. Called while the run is issued.
   std::function<void(const planning::Command&, std::byte*)> fill;
-  /// Optional: pinned memory that already holds an upload's bytes, and keeps them until the run has
-  /// ended. Where it gives null, `fill` is called.
-  std::function<const std::byte*(const planning::Command&)> pinned;
+  /// Optional: memory that keeps an upload's bytes until the run has ended. Where its data is null,
+  /// `fill` is called.
+  std::function<Borrowed(const planning::Command&)> borrow;
+  std::vector<std::shared_ptr<const void>> owners;  ///< Of that memory.
   /// Reads a download's bytes, once the run has ended. What it throws becomes the failure.
   std::function<void(const planning::Command&, const std::byte*)> collect;
   /// Called last, and once, with the executor's failure if it has one.
@@ -60,6 +68,12 @@ class Executor {
   /// Completes all jobs, and waits for every stream.
   void synchronize();
 
+  /// Enqueues what is no part of a segment. If that fails, so does the executor.
+  void enqueue(const std::function<void()>& work);
+  /// Calls `use` for each event that ends an upload stream's part of a run which is not complete.
+  void after_uploads(Ticket ticket, const std::function<void(core::Event&)>& use);
+
+  [[nodiscard]] const Machine& machine() const { return machine_; }
   void set_observer(Observer* observer) { observer_ = observer; }
   /// Starts the messages of failures: "member 2: ".
   void set_owner(std::string owner) { owner_ = std::move(owner); }
@@ -91,6 +105,7 @@ class Executor {
   Track make_track(planning::SegmentKind segment);
   void issue(planning::SegmentKind segment, Block& block, const Job& job);
   void copy(const planning::Command& command, std::byte* host, const Job& job) const;
+  void upload(const planning::Command& command, std::byte* host, const Job& job) const;
   void create_blocks(planning::SegmentKind segment, Track& track, std::int64_t host_bytes);
   void run_collective(std::span<const planning::Command> parts);
   void complete_oldest();
@@ -105,6 +120,8 @@ class Executor {
   std::vector<Track> tracks_;  ///< By segment.
   std::vector<core::Collective::Part> parts_;
   std::deque<Running> running_;
+  /// Of the jobs that a failure ended. The devices may still be reading that memory.
+  std::vector<std::shared_ptr<const void>> abandoned_;
   Ticket completed_ = 0;
   std::exception_ptr failure_;
   std::string owner_;

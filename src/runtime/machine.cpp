@@ -173,6 +173,39 @@ void Machine::quiesce() const noexcept {
   }
 }
 
+core::Event& Machine::mark(int stream) const {
+  std::unique_ptr<core::Event>& event = marks_[stream];
+  if (!event) {
+    event = device(stream / planning::kLanes).create_event(core::EventKind::ordering);
+  }
+  streams_[stream]->record(*event);
+  return *event;
+}
+
+void Machine::join_streams() const {
+  for (int index = 0; index < std::ssize(streams_); ++index) {
+    if (streams_[index] && streams_[index].get() != &compute_stream(index / planning::kLanes)) {
+      compute_stream(index / planning::kLanes).wait(mark(index));
+    }
+  }
+}
+
+void Machine::hold(CUstream_st* stream) const {
+  for (int index = 0; index < std::ssize(streams_); ++index) {
+    if (streams_[index]) {
+      mark(index).hold(stream);
+    }
+  }
+}
+
+void Machine::wait_for(CUevent_st* event) const {
+  for (const std::unique_ptr<core::Stream>& stream : streams_) {
+    if (stream) {
+      stream->wait_for_foreign(event);
+    }
+  }
+}
+
 void Machine::write(int device, std::int64_t offset, std::span<const std::byte> bytes) const {
   for (std::size_t done = 0; done < bytes.size(); done += kBounceBytes) {
     const std::size_t size = std::min(kBounceBytes, bytes.size() - done);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -75,6 +76,13 @@ class Machine {
   /// The same for destructors, which have nobody to report a failure to.
   void quiesce() const noexcept;
 
+  /// Holds later work on each compute stream until its device's other streams have got this far.
+  void join_streams() const;
+  /// The same for a caller's stream, and all streams.
+  void hold(CUstream_st* stream) const;
+  /// Holds later work on all streams until a caller's event.
+  void wait_for(CUevent_st* event) const;
+
   // These wait, and are for when nothing else is enqueued.
   void write(int device, std::int64_t offset, std::span<const std::byte> bytes) const;
   void read(int device, std::int64_t offset, std::span<std::byte> bytes) const;
@@ -84,6 +92,8 @@ class Machine {
   void require_memory(std::int64_t host_bytes) const;
   void create_streams();
   void create_collectives();
+  /// An event that has just been recorded on that stream.
+  [[nodiscard]] core::Event& mark(int stream) const;
 
   const planning::Program& program_;
   Processes processes_;
@@ -92,6 +102,7 @@ class Machine {
   std::vector<core::Memory> arenas_;
   core::Memory bounce_;                                 ///< Pinned, for `read` and `write`.
   std::vector<std::unique_ptr<core::Stream>> streams_;  ///< Null where the program uses none.
+  mutable std::map<int, std::unique_ptr<core::Event>> marks_;  ///< By stream, from their first use.
   std::vector<std::unique_ptr<core::Ops>> ops_;
   std::vector<std::unique_ptr<core::Collective>> collectives_;
   /// Last, so that the other processes hear of the end before anything waits for them.

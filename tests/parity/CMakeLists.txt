@@ -22,6 +22,13 @@ parity_driver(parity_driver millrace)
 pytorch_test(parity_resnets millrace parity_driver first-step --models resnet18 resnet50)
 pytorch_test(parity_strict_loading millrace parity_driver strict-loading)
 
+add_library(dlpack_bridge MODULE dlpack_bridge.cpp)
+millrace_test_defaults(dlpack_bridge)
+target_link_libraries(dlpack_bridge PRIVATE millrace)
+add_test(NAME parity_dlpack COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh
+  ${CMAKE_CURRENT_SOURCE_DIR}/dlpack_parity.py $<TARGET_FILE:dlpack_bridge>)
+set_tests_properties(parity_dlpack PROPERTIES LABELS full SKIP_RETURN_CODE 77)
+
 if(TARGET millrace_simgpu)
   millrace_test(parity_simgpu_test SOURCES small_network_test.cpp
     LINKS millrace_host millrace_simgpu millrace_test_support)

@@ -1,12 +1,10 @@
 millrace_test_objects(runtime_helpers SOURCES training.cpp LINKS millrace_host millrace_test_networks)
 millrace_test_objects(runtime_suite
-  SOURCES gradient_test.cpp pipeline_test.cpp schedule_file_test.cpp schedule_test.cpp
-          sharding_test.cpp timing_test.cpp trainer_test.cpp
+  SOURCES ensemble_test.cpp gradient_test.cpp groups_test.cpp own_loop_test.cpp pipeline_test.cpp
+          schedule_file_test.cpp schedule_test.cpp sharding_test.cpp timing_test.cpp trainer_test.cpp
   LINKS millrace_host millrace_test_networks)
 
-target_sources(runtime_suite PRIVATE ensemble_test.cpp)
-millrace_test(runtime_suite_cpu SOURCES on_cpu.cpp
-          host_timing_test.cpp
+millrace_test(runtime_suite_cpu SOURCES on_cpu.cpp host_timing_test.cpp host_views_test.cpp
   LINKS runtime_suite runtime_helpers millrace)
 
 if(MILLRACE_HAS_CUDA)
@@ -20,7 +18,7 @@ if(TARGET millrace_simgpu)
 
   millrace_test(simulated_test
     SOURCES on_cuda.cpp simulated_cost_test.cpp simulated_failure_test.cpp simulated_order_test.cpp
-            simulated_precision_test.cpp simulated_ensemble_test.cpp
+            simulated_precision_test.cpp simulated_ensemble_test.cpp simulated_embedding_test.cpp
     LINKS runtime_helpers millrace_simgpu)
   add_test(NAME every_call_fails COMMAND simulated_test --gtest_filter=*AFailureOfAnyCall*)
   set_tests_properties(every_call_fails PROPERTIES LABELS full ENVIRONMENT MILLRACE_FAILURE_STRIDE=1)

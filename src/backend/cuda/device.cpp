@@ -53,6 +53,27 @@ std::int64_t CudaDevice::free_bytes() {
   return static_cast<std::int64_t>(free);
 }
 
+void CudaDevice::check_residence(const std::string& name, const TensorView& view) {
+  cudaPointerAttributes found{};
+  context_.call("cudaPointerGetAttributes",
+                [&] { return cudaPointerGetAttributes(&found, view.data); });
+  if (found.type == cudaMemoryTypeDevice &&
+      (view.residence != Residence::gpu || view.gpu != found.device)) {
+    core::fail<DataError>(
+        "'{0}' lies on cuda:{1}, which its view does not say; set its residence to Residence::gpu "
+        "and its gpu to {1}",
+        name, found.device);
+  }
+  const bool plain = found.type == cudaMemoryTypeUnregistered;
+  if ((plain && view.residence != Residence::host) ||
+      (found.type == cudaMemoryTypeHost && view.residence == Residence::gpu)) {
+    core::fail<DataError>(
+        "'{}' lies in {} host memory, which its view does not say; set its residence to "
+        "Residence::host{}",
+        name, plain ? "plain" : "pinned", plain ? ", or pin it for these devices" : "");
+  }
+}
+
 core::Memory CudaDevice::allocate(std::int64_t bytes) {
   return allocate_with(
       context_, bytes, "device",

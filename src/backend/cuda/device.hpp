@@ -25,6 +25,7 @@ class CudaDevice final : public core::Device {
     return {.graphs = true, .needs_warm_up = true};
   }
   [[nodiscard]] std::int64_t free_bytes() override;
+  void check_residence(const std::string& name, const TensorView& view) override;
   [[nodiscard]] core::Memory allocate(std::int64_t bytes) override;
   [[nodiscard]] core::Memory allocate_pinned(std::int64_t bytes) override;
   [[nodiscard]] std::unique_ptr<core::Stream> create_stream(core::StreamRole role) override;

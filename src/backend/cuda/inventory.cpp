@@ -59,7 +59,9 @@ std::string problem_with(int capability) {
 }
 
 Gpu inspect(int ordinal, int count) {
-  Gpu gpu{.info = {.name = fmt::format("cuda:{}", ordinal), .description = kUnknownModel},
+  Gpu gpu{.info = {.name = fmt::format("cuda:{}", ordinal),
+                   .description = kUnknownModel,
+                   .gpu = ordinal},
           .ordinal = ordinal};
   cudaDeviceProp properties{};
   if (const cudaError_t status = cudaGetDeviceProperties(&properties, ordinal);

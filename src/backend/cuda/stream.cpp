@@ -42,6 +42,12 @@ class CudaEvent final : public core::Event {
     return milliseconds * 1e-3;
   }
 
+  // No scope: the default stream's handles stand for a stream of the caller's current device.
+  void hold(CUstream_st* stream) override {
+    check(cudaStreamWaitEvent(stream, event_.get(), cudaEventWaitDefault), context_.ordinal(),
+          "cudaStreamWaitEvent on the caller's stream");
+  }
+
  private:
   Context context_;
   Owned<cudaEvent_t> event_;
@@ -80,10 +86,11 @@ class CudaStream final : public core::Stream {
                   [&] { return cudaEventRecord(CudaEvent::of(event), stream_.get()); });
   }
 
-  void wait(core::Event& event) override {
-    context_.call("cudaStreamWaitEvent", [&] {
-      return cudaStreamWaitEvent(stream_.get(), CudaEvent::of(event), cudaEventWaitDefault);
-    });
+  void wait(core::Event& event) override { wait_for_foreign(CudaEvent::of(event)); }
+
+  void wait_for_foreign(CUevent_st* event) override {
+    context_.call("cudaStreamWaitEvent",
+                  [&] { return cudaStreamWaitEvent(stream_.get(), event, cudaEventWaitDefault); });
   }
 
   void synchronize() override {
@@ -100,15 +107,12 @@ class CudaStream final : public core::Stream {
 
   void copy(core::Device& to, void* destination, core::Device& from, const void* source,
             std::int64_t bytes) override {
-    const int receiver = CudaDevice::of(to).context().ordinal();
-    const int sender = CudaDevice::of(from).context().ordinal();
-    if (receiver == sender) {
-      copy_bytes(destination, source, bytes, cudaMemcpyDeviceToDevice);
-    } else if (bytes > 0) {
-      context_.call("cudaMemcpyPeerAsync", [&] {
-        return cudaMemcpyPeerAsync(destination, receiver, source, sender, bytes, stream_.get());
-      });
-    }
+    copy_between(CudaDevice::of(to).context().ordinal(), destination,
+                 CudaDevice::of(from).context().ordinal(), source, bytes);
+  }
+
+  void copy_from_gpu(void* destination, int gpu, const void* source, std::int64_t bytes) override {
+    copy_between(context_.ordinal(), destination, gpu, source, bytes);
   }
 
   void fill_zero(void* destination, std::int64_t bytes) override {
@@ -146,6 +150,17 @@ class CudaStream final : public core::Stream {
     if (bytes > 0) {
       context_.call("cudaMemcpyAsync", [&] {
         return cudaMemcpyAsync(destination, source, bytes, kind, stream_.get());
+      });
+    }
+  }
+
+  void copy_between(int receiver, void* destination, int sender, const void* source,
+                    std::int64_t bytes) {
+    if (receiver == sender) {
+      copy_bytes(destination, source, bytes, cudaMemcpyDeviceToDevice);
+    } else if (bytes > 0) {
+      context_.call("cudaMemcpyPeerAsync", [&] {
+        return cudaMemcpyPeerAsync(destination, receiver, source, sender, bytes, stream_.get());
       });
     }
   }

@@ -171,6 +171,17 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   });
 }
 
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  return runtime_call(__func__, Role::work, [&] {
+    current_device();
+    *attributes = {.type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId};
+    if (const Allocation* allocation = find_allocation(address_of(pointer))) {
+      attributes->type = allocation->pinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+      attributes->device = allocation->device;
+    }
+  });
+}
+
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t count, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   return runtime_call(__func__, Role::work, [&] {
