@@ -2,6 +2,7 @@
 
 // The whole public API.
 
+#include <millrace/checkpoint.hpp>
 #include <millrace/data.hpp>
 #include <millrace/device.hpp>
 #include <millrace/ensemble.hpp>

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <millrace/device.hpp>
 #include <millrace/optimizer.hpp>
@@ -89,6 +90,12 @@ struct ParameterView {
   float* gradients = nullptr;
 };
 
+struct LoadOptions {
+  /// Tensors that are not loaded, named as in a ParameterGroup: {"fc"} replaces a classifier. The
+  /// model's get their initial values, and the given ones may be absent, extra or of any shape.
+  std::vector<std::string> skip;
+};
+
 /// Whether more `forward_backward` calls will add to the gradients before the next update.
 enum class Accumulate : std::uint8_t { last, more };
 
@@ -143,10 +150,11 @@ class Trainer {
   /// The mean gradients that the next update would apply, named and laid out alike. Frozen
   /// parameters have none. Waits.
   [[nodiscard]] TensorMap gradients();
-  /// Replaces all weights. A DataError names each missing, extra or misshapen tensor. Waits.
-  void set_weights(const TensorMap& weights);
-  /// set_weights from a safetensors file.
-  void load_weights(const std::string& path);
+  /// Replaces all weights. They may be of any floating type, and their names may all start with
+  /// "module." or "_orig_mod.". A DataError names each missing, extra or misshapen tensor. Waits.
+  void set_weights(const TensorMap& weights, const LoadOptions& options = {});
+  /// set_weights from a safetensors file, which may be a checkpoint.
+  void load_weights(const std::string& path, const LoadOptions& options = {});
   /// Writes `weights()` as safetensors, replacing the file atomically. Ranks above 0 do nothing.
   void save_weights(const std::string& path,
                     const std::map<std::string, std::string>& metadata = {});
@@ -159,6 +167,9 @@ class Trainer {
   /// The number of updates enqueued so far.
   [[nodiscard]] std::int64_t steps() const;
   [[nodiscard]] const Plan& plan() const;
+
+  /// For the library's own use.
+  [[nodiscard]] runtime::Engine& engine() { return *engine_; }
 
  private:
   friend class Ensemble;

@@ -32,16 +32,25 @@ constexpr std::array<std::string_view, 7> kStoredTypeNames{"F32", "BF16", "F16",
   core::fail<DataError>("'{}' is damaged: {}; copy or save it again", file.path(), cause);
 }
 
+std::string shell_word(const std::string& text) {
+  std::string word = "'";
+  for (const char letter : text) {
+    word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  }
+  return word + "'";
+}
+
 [[noreturn]] void reject_other_format(const InputFile& file) {
   const std::string head = file.head(32);
   const bool pickle = head.size() > 1 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5;
   if (pickle || head.starts_with("PK\x03\x04")) {
     core::fail<DataError>(
         "'{0}' is a zip or pickle file, as torch.save writes, not safetensors; convert it with\n"
-        "  python -c \"import sys, torch, safetensors.torch as s; s.save_file({{k: v.contiguous() "
-        "for k, v in torch.load(sys.argv[1], 'cpu', weights_only=True).items()}}, sys.argv[2])\" "
-        "'{0}' converted.safetensors",
-        file.path());
+        "  python -c \"import sys, torch, safetensors.torch as s; d = torch.load(sys.argv[1], "
+        "'cpu', "
+        "weights_only=True); d = d.get('state_dict', d.get('model', d)); s.save_file({{k: "
+        "v.contiguous().clone() for k, v in d.items()}}, sys.argv[2])\" {1} converted.safetensors",
+        file.path(), shell_word(file.path()));
   }
   if (head.starts_with("version https://git-lfs")) {
     core::fail<DataError>("'{}' is only a Git LFS pointer; fetch the file with `git lfs pull`",

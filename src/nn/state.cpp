@@ -1,5 +1,7 @@
 #include "nn/state.hpp"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -44,6 +46,11 @@ void for_each_state(const Network& network, Visit visit) {
   }
 }
 
+bool is_floating(DType dtype) {
+  return dtype == DType::float32 || dtype == DType::bfloat16 || dtype == DType::float16 ||
+         dtype == DType::float64;
+}
+
 void draw(const Initialiser& initialiser, std::uint64_t key, std::span<float> values) {
   const auto scale = static_cast<float>(initialiser.value);
   if (initialiser.kind == Initialiser::Kind::constant) {
@@ -73,6 +80,15 @@ std::string state_name(const Node& node, const StateSpec& spec) {
 
 std::string counter_name(const Node& node) {
   return node.name + ".num_batches_tracked";
+}
+
+bool name_matches(const std::string& pattern, const std::string& tensor) {
+  std::string glob;
+  for (const char letter : pattern) {
+    glob += letter == '*' ? std::string("*") : std::string{'\\', letter};
+  }
+  return fnmatch(glob.c_str(), tensor.c_str(), 0) == 0 ||
+         fnmatch((glob + ".*").c_str(), tensor.c_str(), 0) == 0;
 }
 
 TensorMap initial_state(const Network& network, std::uint64_t seed) {
@@ -109,6 +125,9 @@ void require_state_fits(const Network& network, const TensorMap& state) {
     } else if (found->second.shape() != spec.shape) {
       misshapen.push_back(fmt::format("{} is {} and not {}", name, to_string(found->second.shape()),
                                       to_string(spec.shape)));
+    } else if (!is_floating(found->second.dtype())) {
+      misshapen.push_back(
+          fmt::format("{} is {} and not a float", name, to_string(found->second.dtype())));
     }
   });
   std::vector<std::string> extra;

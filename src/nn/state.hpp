@@ -15,6 +15,9 @@ std::string state_name(const Node& node, const StateSpec& spec);
 /// The name of the int64 scalar that PyTorch keeps beside a layer's running statistics.
 std::string counter_name(const Node& node);
 
+/// Whether `pattern` is that tensor's name, or a prefix of it up to a dot. `*` stands for any text.
+bool name_matches(const std::string& pattern, const std::string& tensor);
+
 TensorMap initial_state(const Network& network, std::uint64_t seed);
 
 /// Throws a DataError that names each missing, extra or misshapen tensor. Counters may be missing.

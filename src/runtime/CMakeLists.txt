@@ -4,3 +4,5 @@ millrace_library(millrace_runtime
           own_loop.cpp profile_file.cpp profiler.cpp schedule_file.cpp tracer.cpp trainer.cpp
           weights.cpp
   LINKS millrace_plan millrace_data)
+target_sources(millrace_runtime PRIVATE
+  checkpoint.cpp checkpoint_file.cpp pretrained.cpp training_state.cpp)

@@ -10,6 +10,8 @@
 
 namespace millrace::runtime {
 
+struct TrainingState;
+
 /// What a StepResult reads. The executor's jobs fill it in.
 struct Outcome {
   std::int64_t index = 0;
@@ -49,6 +51,15 @@ class Engine {
   TensorMap gradients();
   void set_weights(const TensorMap& weights);
   std::vector<Timeline> timelines();
+
+  // For checkpoints, in training_state.cpp.
+  [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
+  /// Joint. Only rank 0 gets the tensors.
+  TrainingState training_state();
+  /// Throws unless `restore` can take this state.
+  void require_restorable(const TrainingState& state) const;
+  /// Joint.
+  void restore(const TrainingState& state, bool keep_settings);
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
   [[nodiscard]] const TrainerOptions& options() const { return options_; }

@@ -1,10 +1,5 @@
 #include <millrace/trainer.hpp>
 
-#include <algorithm>
-#include <cmath>
-
-#include <millrace/safetensors.hpp>
-
 #include "core/text.hpp"
 #include "runtime/engine.hpp"
 
@@ -101,41 +96,6 @@ TensorMap Trainer::weights() {
 
 TensorMap Trainer::gradients() {
   return engine_->gradients();
-}
-
-void Trainer::set_weights(const TensorMap& weights) {
-  engine_->set_weights(weights);
-}
-
-void Trainer::load_weights(const std::string& path) {
-  const Safetensors file = read_safetensors(path);
-  try {
-    set_weights(file.tensors);
-  } catch (const DataError& error) {
-    core::fail<DataError>("{}: {}", path, error.what());
-  }
-}
-
-void Trainer::save_weights(const std::string& path,
-                           const std::map<std::string, std::string>& metadata) {
-  if (engine_->options().processes.rank() != 0) {
-    return;
-  }
-  const Safetensors file{weights(), metadata};
-  for (const auto& [name, tensor] : file.tensors) {
-    if (tensor.dtype() != DType::float32) {
-      continue;
-    }
-    const std::span<const float> values = tensor.values<float>();
-    if (!std::all_of(values.begin(), values.end(), [](float v) { return std::isfinite(v); })) {
-      throw NumericError(
-          fmt::format("'{}' is not finite after step {}, so {} was not written; lower the learning "
-                      "rate",
-                      name, steps(), path),
-          steps());
-    }
-  }
-  write_safetensors(path, file);
 }
 
 std::vector<Timeline> Trainer::timelines() {

@@ -33,10 +33,11 @@ TensorMap read_tensors(const Machine& machine, StateKind kind, int replica,
   for_each_tensor(
       program, kind,
       [&](int stage, const std::string& name, const nn::StateSpec& spec, std::int64_t offset) {
-        stored.resize(spec.stored);
-        machine.read(program.device_of(replica, stage),
-                     buffer(program.stages[stage]) + offset * size_of(DType::float32),
-                     std::as_writable_bytes(std::span(stored)));
+        stored.assign(spec.stored, 0);
+        if (const std::int64_t flat = buffer(program.stages[stage]); flat != planning::kNone) {
+          machine.read(program.device_of(replica, stage), flat + offset * size_of(DType::float32),
+                       std::as_writable_bytes(std::span(stored)));
+        }
         tensors[name] = nn::unpack(spec, stored);
       });
   return tensors;
@@ -73,6 +74,30 @@ void write_tensors(const Machine& machine, StateKind kind, const TensorMap& stat
       });
 }
 
+/// Calls visit(device, the stage's layout, share) for each share that this process updates.
+template <typename Visit>
+void for_each_own_share(const Machine& machine, int stage, Visit visit) {
+  const planning::StageLayout& layout = machine.program().stages[stage];
+  for (int replica = machine.portion().first_replica; replica < machine.portion().end_replica;
+       ++replica) {
+    for (const planning::Share& share : layout.shares[replica]) {
+      visit(machine.program().device_of(replica, stage), layout, share);
+    }
+  }
+}
+
+void clear_all_gradients(const Machine& machine) {
+  const planning::Program& program = machine.program();
+  for (int replica = machine.portion().first_replica; replica < machine.portion().end_replica;
+       ++replica) {
+    for (int stage = 0; stage < program.graph.stages(); ++stage) {
+      const planning::StageLayout& layout = program.stages[stage];
+      machine.zero(program.device_of(replica, stage), layout.gradients,
+                   layout.buckets.empty() ? 0 : layout.parameters * size_of(DType::float32));
+    }
+  }
+}
+
 }  // namespace
 
 TensorMap read_parameters(const Machine& machine, int replica, const FlatBuffer& buffer) {
@@ -87,6 +112,58 @@ TensorMap read_statistics(const Machine& machine) {
 void write_weights(const Machine& machine, const TensorMap& state) {
   write_tensors(machine, StateKind::parameters, state);
   write_tensors(machine, StateKind::statistics, state);
+}
+
+// Shares travel in the gradients' buffers, which are idle between steps and have the collectives
+// to gather them. So no device needs room for a whole moment.
+TensorMap read_moment(const Machine& machine, int moment) {
+  const planning::Program& program = machine.program();
+  const auto read = [&](const FlatBuffer& buffer) {
+    return machine.portion().first_replica == 0 ? read_parameters(machine, 0, buffer) : TensorMap();
+  };
+  if (!program.sharded()) {
+    return read([&](const planning::StageLayout& layout) { return layout.moments.at(moment); });
+  }
+  for (int stage = 0; stage < program.graph.stages(); ++stage) {
+    for_each_own_share(machine, stage, [&](int device, const auto& layout, const auto& share) {
+      machine.compute_stream(device).copy(
+          machine.device(device), machine.at<float>(device, layout.gradients) + share.begin,
+          machine.device(device),
+          machine.at<float>(device, layout.moments.at(moment)) + share.first_moment,
+          (share.end - share.begin) * size_of(DType::float32));
+    });
+  }
+  machine.synchronize();
+  gather_gradient_shares(machine);
+  TensorMap whole;
+  try {
+    whole = read(&planning::StageLayout::gradients);
+  } catch (const std::bad_alloc&) {
+    clear_all_gradients(machine);  // The caller may train on.
+    throw;
+  }
+  clear_all_gradients(machine);
+  return whole;
+}
+
+void write_moment(const Machine& machine, int moment, const TensorMap& values) {
+  const planning::Program& program = machine.program();
+  std::vector<std::vector<float>> flat;
+  for (const planning::StageLayout& layout : program.stages) {
+    flat.emplace_back(layout.parameters);
+  }
+  for_each_tensor(
+      program, StateKind::parameters,
+      [&](int stage, const std::string& name, const nn::StateSpec& spec, std::int64_t offset) {
+        nn::pack(spec, values.at(name).values<float>(), std::span(flat[stage]).subspan(offset));
+      });
+  for (int stage = 0; stage < program.graph.stages(); ++stage) {
+    for_each_own_share(machine, stage, [&](int device, const auto& layout, const auto& share) {
+      machine.write(
+          device, layout.moments.at(moment) + share.first_moment * size_of(DType::float32),
+          std::as_bytes(std::span(flat[stage]).subspan(share.begin, share.end - share.begin)));
+    });
+  }
 }
 
 void clear_duplicate_gradients(const Machine& machine) {

@@ -19,6 +19,12 @@ TensorMap read_statistics(const Machine& machine);
 /// Parameters, their bf16 copies and running statistics, to every replica. The state fits.
 void write_weights(const Machine& machine, const TensorMap& state);
 
+/// One of the optimizer's moments, whole, on the process that has replica 0; the others get none.
+/// Joint if it is sharded. The gradients must be zero, and are so afterwards.
+TensorMap read_moment(const Machine& machine, int moment);
+/// To every replica, or to each its shares. `values` has every parameter.
+void write_moment(const Machine& machine, int moment, const TensorMap& values);
+
 // For reduced gradients.
 
 /// Zeroes each element on all replicas but the one that owns it: replica 0, or its share's.
