@@ -47,6 +47,7 @@ Command selftest_command(Request& request);
 struct Parsed {
   const Command* command = nullptr;  ///< Null if only `text` was asked for.
   std::string text;                  ///< The help or the version.
+  FlagValues flags;
 };
 
 /// Stores the flags of the command that the arguments name. Throws InvalidArgument.

@@ -77,7 +77,7 @@ void Progress::advance(std::int64_t rows, double loss) {
   // Epochs of a tiny data set would otherwise flood the screen.
   const bool milestone = done_ == steps_ || (epoch_ended && now >= kept_at_ + 1);
   const double interval = console_.is_terminal() ? kSecondsBetweenRedraws : kSecondsBetweenLines;
-  if (!milestone && done_ > 1 && now < shown_at_ + interval) {
+  if (!milestone && done_ > first_ + 1 && now < shown_at_ + interval) {
     return;
   }
   shown_at_ = now;
@@ -97,7 +97,8 @@ std::string Progress::figures() const {
   }
   const double seconds = clock_.seconds();
   const double rate = static_cast<double>(rows_) / seconds;
-  const double left = seconds / static_cast<double>(done_) * static_cast<double>(steps_ - done_);
+  const double left =
+      seconds / static_cast<double>(done_ - first_) * static_cast<double>(steps_ - done_);
   return text +
          fmt::format("{} {}/{}  loss {:.4f}  {:.{}f} samples/s  {}", unit_, done_, steps_, loss_,
                      rate, rate < 100 ? 1 : 0,

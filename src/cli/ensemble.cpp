@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
 #include <filesystem>
 #include <utility>
 
@@ -10,18 +9,45 @@
 #include "cli/interrupt.hpp"
 #include "cli/score.hpp"
 #include "cli/text.hpp"
+#include "cli/training.hpp"
 #include "cli/weights_file.hpp"
 
 namespace millrace::cli {
 namespace {
 
-/// Queued behind a step before it is waited for. The ensemble takes no more, so that wait keeps no
-/// member from being fed.
-constexpr std::int64_t kStepsBehind = 2;
-
 /// "cnn.2.safetensors" for member 2 of "cnn.safetensors".
 std::string member_path(std::filesystem::path path, int member) {
   return path.replace_extension(fmt::format(".{}{}", member, path.extension().string()));
+}
+
+/// Whether `--weights` names the one file of all members, their checkpoint.
+bool names_one_file(const std::string& weights) {
+  std::error_code unreadable;
+  return std::filesystem::exists(weights, unreadable) &&
+         !std::filesystem::exists(member_path(weights, 0), unreadable);
+}
+
+void give_members_weights(const Job& job, Ensemble& ensemble) {
+  const std::string& weights = job.request.weights;
+  const auto read = [](const std::string& path, int models) {
+    std::vector<TensorMap> stored = read_weights(path).models;
+    if (std::ssize(stored) != models) {
+      refuse("'{}' holds {}, not {}; give --ensemble their checkpoint, or a file for each, as '{}'",
+             path, counted(std::ssize(stored), "model"), models, member_path(path, 0));
+    }
+    return stored;
+  };
+  if (names_one_file(weights)) {
+    const std::vector<TensorMap> models = read(weights, ensemble.size());
+    for (int member = 0; member < ensemble.size(); ++member) {
+      give_weights(job, models[member], weights, ensemble.member(member));
+    }
+    return;
+  }
+  for (int member = 0; member < ensemble.size(); ++member) {
+    const std::string path = member_path(weights, member);
+    give_weights(job, read(path, 1).front(), path, ensemble.member(member));
+  }
 }
 
 Job prepare_members(Request request, Task task, Console& console) {
@@ -32,7 +58,7 @@ Job prepare_members(Request request, Task task, Console& console) {
     refuse("--ensemble trains all members from one process; start it without mpirun or srun");
   }
   const std::string weights = request.weights;
-  if (!weights.empty()) {
+  if (!weights.empty() && !names_one_file(weights)) {
     request.weights = member_path(weights, 0);
   }
   Job job = prepare_job(request, task, console);
@@ -45,43 +71,11 @@ Ensemble make_ensemble(const Job& job, std::int64_t steps, Console& console) {
   const Request& request = job.request;
   Ensemble ensemble(job.plan, job.placement.devices.value(), request.ensemble, job.optimizer,
                     trainer_options(request, steps, console));
-  for (int member = 0; !request.weights.empty() && member < ensemble.size(); ++member) {
-    ensemble.member(member).load_weights(member_path(request.weights, member));
+  if (!request.weights.empty()) {
+    give_members_weights(job, ensemble);
   }
   console.line(copies_text(counted(ensemble.size(), "member"), job));
   return ensemble;
-}
-
-struct EnsembleLog {
-  StepLog steps;  ///< Its losses are the members' mean.
-  std::vector<std::vector<double>> losses;
-};
-
-/// Like `run_steps`. A step ends when its last member does.
-EnsembleLog run_members(const Job& job, Ensemble& ensemble, Loader& loader, std::int64_t steps,
-                        Progress& progress) {
-  EnsembleLog log{.losses = std::vector<std::vector<double>>(ensemble.size())};
-  const Stopwatch clock;
-  double last_end = 0;
-  std::deque<std::vector<StepResult>> enqueued;
-  for (std::int64_t done = 0; done < steps; ++done) {
-    stop_if_interrupted();
-    while (std::ssize(enqueued) < std::min(kStepsBehind + 1, steps - done)) {
-      enqueued.push_back(ensemble.step(loader.next()));
-    }
-    const std::vector<StepResult> ended = std::move(enqueued.front());
-    enqueued.pop_front();
-    double sum = 0;
-    for (int member = 0; member < ensemble.size(); ++member) {
-      sum += log.losses[member].emplace_back(ended[member].loss());
-    }
-    log.steps.losses.push_back(sum / ensemble.size());
-    const double end = clock.seconds();
-    log.steps.seconds.push_back(end - std::exchange(last_end, end));
-    progress.advance(job.request.batch, recent_mean(log.steps.losses));
-  }
-  ensemble.synchronize();
-  return log;
 }
 
 /// Adds `members`, and counts all of them in `device_bytes`.
@@ -144,6 +138,14 @@ Json score_members(const Job& job, Ensemble& ensemble, const std::shared_ptr<con
   return score_json(all.average);
 }
 
+/// The average's scores, and under `members` those that `score_members` put in the report.
+Json with_members(Json average, const Report& report) {
+  for (const Json& member : report.json.at("members")) {
+    average["members"].push_back(member.at("eval"));
+  }
+  return average;
+}
+
 void save_members(const Job& job, Ensemble& ensemble, Console& console) {
   for (int member = 0; member < ensemble.size(); ++member) {
     try {
@@ -179,23 +181,29 @@ Report train_ensemble(const Request& request, Console& console) {
   Loader loader(data.train, loader_options(job, Purpose::train));
   announce_dropped_rows(job, loader, console);
 
-  Progress progress(console, "step", steps, loader.batches_per_epoch());
-  const EnsembleLog log = run_members(job, ensemble, loader, steps, progress);
-  save_members(job, ensemble, console);
-  Report report = training_report(job, loader, log.steps);
+  Training training(job, ensemble, loader, steps, console);
+  training.run([&] {
+    Report scores;
+    return with_members(score_members(job, ensemble, data.test, scores, console), scores);
+  });
+  training.finish([&] { save_members(job, ensemble, console); });
+  const StepLog& log = training.log();
+  Report report = training_report(job, loader, training);
   report_members(job, report);
   for (int member = 0; member < ensemble.size(); ++member) {
-    report.json["members"][member]["losses"] = log.losses[member];
+    report.json["members"][member]["losses"] = log.members[member];
     report.json["members"][member]["eval"] = nullptr;
-    if (!data.test && steps > 0) {
-      report.text +=
-          fmt::format("member {}: training loss {:.4f}\n", member, recent_mean(log.losses[member]));
+    if (!data.test && !log.losses.empty()) {
+      report.text += fmt::format("member {}: training loss {:.4f}\n", member,
+                                 recent_mean(log.members[member]));
     }
   }
   if (data.test) {
     const Json average = score_members(job, ensemble, data.test, report, console);
     report.json["eval"] = average;
+    training.log_scores(with_members(average, report));
   }
+  report.json["evals"] = training.scores();
   return report;
 }
 
@@ -214,8 +222,7 @@ Report bench_ensemble(const Request& request, std::int64_t warmup, std::int64_t 
   }
   Loader loader(job.workload.data.train, loader_options(job, Purpose::train));
   Progress progress(console, "step", all);
-  const std::vector<double> seconds =
-      run_members(job, ensemble, loader, all, progress).steps.seconds;
+  const std::vector<double> seconds = run_steps(ensemble, loader, all, progress).seconds;
   const Timing timing{{seconds.begin() + warmup, seconds.end() - kStepsBehind}};
   const double rate = static_cast<double>(request.batch) / timing.median();
 

@@ -28,6 +28,15 @@ void store_schedule(Request& request, const std::string& text) {
   request.custom_schedule = read_schedule(text);
 }
 
+void store_frozen(Request& request, const std::string& text) {
+  if (text == "none") {
+    request.freeze.clear();
+    return;
+  }
+  const std::vector<std::string> names = split_list(text);
+  request.freeze.insert(request.freeze.end(), names.begin(), names.end());
+}
+
 template <typename T>
 Flag rate_flag(const char* name, T& target, const char* help) {
   return {name, "X", help, [&target](const std::string& text) {
@@ -100,18 +109,19 @@ FlagGroup timing_flags(Request& request, const char* steps_help, const char* war
 
 FlagGroup model_flags(Request& request) {
   ModelFacts& model = request.model;
-  return {"Model (sizes default to the weights', then the data's)",
-          {choice_flag("--model", model.name, models::names()),
-           text_flag("--weights", "FILE", request.weights, "Start from these safetensors weights"),
-           count_flag("--classes", model.classes, "The model's outputs"),
-           {"--image-size", "N|HxW", "Pixels",
-            [&model](const std::string& text) { model.image_size = parse_image_size(text); }},
-           count_flag("--channels", model.channels, "Of an image"),
-           counts_flag("--widths", model.widths,
-                       "mlp: hidden widths (256,128); cnn: channels and width (16,32,128)"),
-           choice_flag("--loss", request.loss, {"cross-entropy", "mse"}),
-           {"--seed", "N", "Of the initial weights and the order of the rows (default 0)",
-            [&request](const std::string& text) { request.seed = parse_seed(text); }}}};
+  return {
+      "Model (sizes default to the weights', then the data's)",
+      {choice_flag("--model", model.name, models::names()),
+       text_flag("--weights", "FILE", request.weights, "Safetensors weights, or a checkpoint's"),
+       count_flag("--classes", model.classes, "The model's outputs"),
+       {"--image-size", "N|HxW", "Pixels",
+        [&model](const std::string& text) { model.image_size = parse_image_size(text); }},
+       count_flag("--channels", model.channels, "Of an image"),
+       counts_flag("--widths", model.widths,
+                   "mlp: hidden widths (256,128); cnn: channels and width (16,32,128)"),
+       choice_flag("--loss", request.loss, {"cross-entropy", "mse"}),
+       {"--seed", "N", "Of the initial weights and the order of the rows (default 0)",
+        [&request](const std::string& text) { request.seed = parse_seed(text); }}}};
 }
 
 FlagGroup data_flags(Request& request) {
@@ -197,6 +207,8 @@ FlagGroup optimizer_flags(Request& request) {
            rate_flag("--weight-decay", request.weight_decay, "Default 0.01 for adamw, else 0"),
            rate_flag("--clip-grad-norm", request.clip_grad_norm,
                      "Limit the norm of all gradients together"),
+           {"--freeze", "LAYER,...", "Keep these parameters, such as conv1,bn1,layer1; or `none`",
+            [&request](const std::string& text) { store_frozen(request, text); }},
            switch_flag("--shard-optimizer", request.shard_optimizer,
                        "Divide its state among the replicas")}};
 }

@@ -1,14 +1,15 @@
 #pragma once
 
-#include <exception>
+#include <stdexcept>
+#include <string>
 
 namespace millrace::cli {
 
-class Interrupted : public std::exception {
+class Interrupted : public std::runtime_error {
  public:
-  explicit Interrupted(int signal) : signal_(signal) {}
+  explicit Interrupted(int signal, const std::string& message = "interrupted")
+      : std::runtime_error(message), signal_(signal) {}
 
-  [[nodiscard]] const char* what() const noexcept override { return "interrupted"; }
   [[nodiscard]] int exit_status() const { return 128 + signal_; }
 
  private:
@@ -18,7 +19,12 @@ class Interrupted : public std::exception {
 /// From now on SIGINT and SIGTERM are only noted, so that work ends between steps and a save is
 /// never cut short. A second one ends the process at once.
 void catch_interrupts();
+/// The same for SIGUSR1. mpirun passes that on and waits, while it follows the other two with
+/// SIGKILL within a second, which is too soon for a large checkpoint.
+void catch_stop_requests();
 
+/// The first signal that was noted, or 0.
+[[nodiscard]] int noted_interrupt();
 /// Throws Interrupted if one was noted.
 void stop_if_interrupted();
 

@@ -6,6 +6,7 @@
 
 #include "cli/interrupt.hpp"
 #include "cli/ranks.hpp"
+#include "cli/resume.hpp"
 #include "cli/text.hpp"
 
 namespace millrace::cli {
@@ -62,6 +63,9 @@ PlanOptions pipeline_options(const Request& request) {
   } else if (!request.custom_schedule) {
     options.schedule = request.schedule;
   }
+  if (!request.freeze.empty()) {
+    options.parameter_groups = {{.names = request.freeze, .frozen = true}};
+  }
   return options;
 }
 
@@ -72,6 +76,7 @@ PlanOptions plan_options(const Setup& setup) {
   options.precision = setup.placement.precision;
   options.optimizer_states = state_count(setup.optimizer);
   options.inference_only = setup.task == Task::evaluate;
+  keep_micro_batches(setup.request, options);
   return options;
 }
 
@@ -155,6 +160,22 @@ TrainerOptions trainer_options(const Request& request, std::int64_t steps, Conso
   return options;
 }
 
+void give_weights(const Job& job, const TensorMap& weights, const std::string& path,
+                  Trainer& trainer) {
+  const std::string& classifier = job.workload.classifier;
+  const bool replaces = job.request.replace_classifier;
+  try {
+    trainer.set_weights(weights, replaces ? LoadOptions{.skip = {classifier}} : LoadOptions{});
+  } catch (const DataError& error) {
+    const std::string cause = error.what();
+    const bool curable = job.task == Task::train && !replaces &&
+                         cause.find(fmt::format(" {}.weight", classifier)) != std::string::npos;
+    refuse(
+        "'{}' does not fit {}: {}{}", path, job.workload.model_name, cause,
+        curable ? fmt::format(", or add --replace-classifier to train a new {}", classifier) : "");
+  }
+}
+
 Trainer make_trainer(Job& job, std::int64_t steps, Console& console, int traced_steps) {
   const Request& request = job.request;
   TrainerOptions options = trainer_options(request, steps, console);
@@ -162,11 +183,7 @@ Trainer make_trainer(Job& job, std::int64_t steps, Console& console, int traced_
   compare_ranks(job, steps, console);
   Trainer trainer(job.plan, job.placement.devices.value(), job.optimizer, options);
   if (job.workload.weights) {
-    try {
-      trainer.set_weights(*job.workload.weights);
-    } catch (const DataError& error) {
-      refuse("'{}' does not fit {}: {}", request.weights, job.workload.model_name, error.what());
-    }
+    give_weights(job, *job.workload.weights, request.weights, trainer);
     job.workload.weights.reset();
   }
   return trainer;

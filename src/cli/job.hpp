@@ -22,6 +22,7 @@ struct Workload {
   models::Options model_options;
   Splits data;
   std::optional<TensorMap> weights;  ///< Until a trainer has taken them.
+  std::string classifier;            ///< Their last layer.
 };
 
 struct Placement {
@@ -95,6 +96,9 @@ std::int64_t fullest_device(const Plan& plan);
 
 /// `steps` is the length of the learning-rate schedule.
 TrainerOptions trainer_options(const Request& request, std::int64_t steps, Console& console);
+/// All but a classifier that the request replaces. `path` is for the message if they do not fit.
+void give_weights(const Job& job, const TensorMap& weights, const std::string& path,
+                  Trainer& trainer);
 /// Moves the job's weights into the trainer.
 Trainer make_trainer(Job& job, std::int64_t steps, Console& console, int traced_steps = 0);
 

@@ -51,6 +51,21 @@ void add_command(CLI::App& program, const Command& command) {
   }
 }
 
+FlagValues given_flags(const CLI::App& app, const Command& command) {
+  FlagValues given;
+  for (const FlagGroup& group : command.groups) {
+    for (const Flag& flag : group.flags) {
+      const CLI::Option& option = *app.get_option(flag.name);
+      if (option.count() > 0 && flag.value_name.empty()) {
+        given[flag.name] = {option.as<bool>() ? "true" : "false"};
+      } else if (option.count() > 0) {
+        given[flag.name] = option.results();
+      }
+    }
+  }
+  return given;
+}
+
 }  // namespace
 
 Parsed parse_arguments(int argc, const char* const* argv, const std::vector<Command>& commands) {
@@ -81,7 +96,8 @@ Parsed parse_arguments(int argc, const char* const* argv, const std::vector<Comm
   }
   for (const Command& command : commands) {
     if (program.got_subcommand(command.name)) {
-      return {.command = &command};
+      return {.command = &command,
+              .flags = given_flags(*program.get_subcommand(command.name), command)};
     }
   }
   refuse("no command was given; start with one of {}, or see `millrace --help`", joined(names));

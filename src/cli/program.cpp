@@ -2,7 +2,6 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <filesystem>
 #include <new>
 #include <set>
 #include <system_error>
@@ -12,6 +11,7 @@
 #include "cli/ranks.hpp"
 #include "cli/report.hpp"
 #include "cli/text.hpp"
+#include "cli/values.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -44,16 +44,24 @@ std::string json_text(const Command& command, Report& report, Gpus gpus) {
 
 /// Before the work, which may take hours.
 void require_writable_outputs(const Request& request) {
-  std::set<std::filesystem::path> seen;
+  if (request.processes.rank() > 0) {
+    return;
+  }
+  std::set<std::string> seen;
   for (const std::string& path :
        {request.save, request.save_outputs, request.save_profile, request.save_schedule,
-        request.trace, request.report, request.csv}) {
+        request.trace, request.report, request.csv, request.checkpoint, request.log}) {
     if (path.empty()) {
       continue;
     }
-    require_writable(path);
-    if (!seen.insert(std::filesystem::weakly_canonical(std::filesystem::absolute(path))).second) {
+    if (path != request.log) {  // That is appended to, and may be a pipe. Opening it checks it.
+      require_writable(path);
+    }
+    if (!seen.insert(plain_path(path)).second) {
       refuse("'{}' is named for two outputs; give each a file of its own", path);
+    }
+    if (path != request.checkpoint && same_file(path, request.resume)) {
+      refuse("'{}' is the checkpoint to resume, and an output would spoil it; name another", path);
     }
   }
 }
@@ -64,6 +72,7 @@ Parsed parse_and_join(int argc, const char* const* argv, const std::vector<Comma
   Parsed parsed;
   try {
     parsed = parse_arguments(argc, argv, commands);
+    request.flags = parsed.flags;
   } catch (const InvalidArgument&) {
     join_ranks(request, console);
     throw;

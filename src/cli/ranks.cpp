@@ -55,7 +55,7 @@ void join_ranks(Request& request, Console& console) {
       Processes::from_launcher({.timeout_seconds = request.timeout, .on_failure = end_job});
   if (request.processes.rank() > 0) {
     console.set_silent(true);
-    request.save = request.save_profile = request.trace = request.report = "";
+    request.save = request.save_profile = request.trace = request.report = request.log = "";
   }
 }
 
@@ -107,6 +107,10 @@ void compare_ranks(const Job& job, std::int64_t steps, Console& console) {
   pass_on_warnings(request.processes, console);
   request.processes.require_same_data(*job.workload.data.train);
   request.processes.require_same({{"the steps", std::to_string(steps)},
+                                  {"--checkpoint", request.checkpoint.empty() ? "none" : "given"},
+                                  {"--checkpoint-every", std::to_string(request.checkpoint_every)},
+                                  {"--eval-every", std::to_string(request.eval_every)},
+                                  {"--resume", request.resumed ? "found" : "none"},
                                   {"shuffling", request.no_shuffle ? "off" : "on"},
                                   {"--weights", job.workload.weights ? "given" : "none"}});
 }

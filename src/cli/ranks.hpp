@@ -12,7 +12,8 @@ namespace millrace::cli {
 FlagGroup process_flags(Request& request);
 
 /// Joins the launcher's other processes, if there are any. From then on a lost one ends the
-/// program. Ranks above 0 fall silent, and their request names no outputs.
+/// program. Ranks above 0 fall silent, and their request names no outputs but the checkpoint,
+/// which all help to save.
 void join_ranks(Request& request, Console& console);
 
 /// What this process has to do, if anything. Rank 0 does alone what does not span processes.

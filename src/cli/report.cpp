@@ -56,6 +56,7 @@ void add_training_settings(const Job& job, Json& settings) {
   settings["weight_decay"] =
       std::visit([](const auto& optimizer) { return optimizer.weight_decay; }, job.optimizer);
   settings["clip_grad_norm"] = job.request.clip_grad_norm;
+  settings["freeze"] = job.request.freeze;
   settings["shuffle"] = !job.request.no_shuffle;
 }
 

@@ -3,10 +3,12 @@
 // What the user typed, before any default that depends on files or hardware is filled in.
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include <millrace/checkpoint.hpp>
 #include <millrace/model.hpp>
 #include <millrace/planner.hpp>
 #include <millrace/processes.hpp>
@@ -28,10 +30,28 @@ struct ModelFacts {
   std::vector<float> deviation;
 };
 
+/// Each flag's values in order. A switch has "true", or "false" if it was given as `--flag=false`.
+using FlagValues = std::map<std::string, std::vector<std::string>>;
+
+/// The checkpoint of `--resume`, and what the flags of its run came to.
+struct Resumption {
+  CheckpointInfo checkpoint;
+  std::int64_t data_rows = 0;
+  std::string precision;
+  int replicas = 1;  ///< In all processes.
+  std::int64_t batch = 1;
+  int micro_batches = 1;
+  std::int64_t micro_batch_size = 0;
+  bool keeps_micro_batches = false;  ///< No flag asks for others.
+};
+
 struct Request {
+  FlagValues flags;  ///< As typed, and on resuming with those of the checkpoint.
+
   ModelFacts model;
   std::string loss = "cross-entropy";
   std::string weights;
+  bool replace_classifier = false;
   std::uint64_t seed = 0;
 
   std::string data;
@@ -85,10 +105,18 @@ struct Request {
   double momentum = 0;
   std::optional<double> weight_decay;
   double clip_grad_norm = 0;
+  std::vector<std::string> freeze;
 
   std::optional<std::int64_t> steps;
   std::optional<std::int64_t> epochs;
   std::optional<std::int64_t> warmup;
+
+  std::string checkpoint;
+  std::int64_t checkpoint_every = 0;
+  std::string resume;
+  std::optional<Resumption> resumed;
+  std::string log;
+  std::int64_t eval_every = 0;
 
   std::string save;
   std::string save_outputs;

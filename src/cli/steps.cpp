@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
-#include <optional>
-
-#include "cli/interrupt.hpp"
+#include <utility>
 
 namespace millrace::cli {
 namespace {
@@ -19,33 +17,47 @@ double recent_mean(const std::vector<double>& losses) {
   return std::accumulate(losses.end() - count, losses.end(), 0.0) / static_cast<double>(count);
 }
 
-StepLog run_steps(Trainer& trainer, Loader& loader, std::int64_t steps, Progress& progress) {
-  StepLog log;
-  const Stopwatch clock;
-  double last_end = 0;
-  const auto record = [&](const StepResult& step) {
-    log.losses.push_back(step.loss());
-    const double end = clock.seconds();
-    log.seconds.push_back(end - last_end);
-    last_end = end;
-    progress.advance(trainer.plan().options().batch, recent_mean(log.losses));
-  };
+Stepper::Stepper(Trainer& trainer, Progress& progress)
+    : enqueue_([&trainer](const Batch& batch) { return std::vector{trainer.step(batch)}; }),
+      behind_(1),
+      rows_(trainer.plan().options().batch),
+      progress_(progress),
+      log_{.members = std::vector<std::vector<double>>(1)} {}
 
-  // A step is waited for only after the next one is enqueued, so the devices never run dry.
-  std::optional<StepResult> previous;
-  for (std::int64_t i = 0; i < steps; ++i) {
-    stop_if_interrupted();
-    const StepResult current = trainer.step(loader.next());
-    if (previous) {
-      record(*previous);
-    }
-    previous = current;
+Stepper::Stepper(Ensemble& ensemble, Progress& progress)
+    : enqueue_([&ensemble](const Batch& batch) { return ensemble.step(batch); }),
+      behind_(kStepsBehind),
+      rows_(ensemble.member(0).plan().options().batch),
+      progress_(progress),
+      log_{.members = std::vector<std::vector<double>>(ensemble.size())} {}
+
+void Stepper::step(const Batch& batch) {
+  enqueued_.push_back(enqueue_(batch));
+  if (std::ssize(enqueued_) > behind_) {
+    record_oldest();
   }
-  if (previous) {
-    record(*previous);
+}
+
+void Stepper::drain() {
+  while (!enqueued_.empty()) {
+    record_oldest();
   }
-  trainer.synchronize();
-  return log;
+}
+
+/// A step ends when its last model's does.
+void Stepper::record_oldest() {
+  const std::vector<StepResult> ended = std::move(enqueued_.front());
+  enqueued_.pop_front();
+  double sum = 0;
+  for (std::size_t model = 0; model < ended.size(); ++model) {
+    sum += log_.members[model].emplace_back(ended[model].loss());
+  }
+  log_.losses.push_back(sum / static_cast<double>(ended.size()));
+  log_.seconds.push_back(std::exchange(since_last_end_, {}).seconds());
+  if (on_end_) {
+    on_end_(ended, log_.seconds.back());
+  }
+  progress_.advance(rows_, recent_mean(log_.losses));
 }
 
 double Timing::median() const {

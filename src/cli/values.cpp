@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <filesystem>
 #include <optional>
 
 #include "cli/text.hpp"
@@ -144,6 +145,17 @@ std::size_t parse_choice(const std::string& text, const std::vector<std::string>
 
 std::string image_size_text(Size2d size) {
   return fmt::format("{}x{}", size.height, size.width);
+}
+
+std::string plain_path(const std::string& path) {
+  const std::filesystem::path absolute = std::filesystem::absolute(path);
+  std::error_code failed;
+  const std::filesystem::path followed = std::filesystem::weakly_canonical(absolute, failed);
+  return failed ? absolute : followed;
+}
+
+bool same_file(const std::string& first, const std::string& second) {
+  return !first.empty() && !second.empty() && plain_path(first) == plain_path(second);
 }
 
 }  // namespace millrace::cli

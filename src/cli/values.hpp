@@ -37,4 +37,9 @@ std::size_t parse_choice(const std::string& text, const std::vector<std::string>
 
 std::string image_size_text(Size2d size);
 
+/// Absolute, and with the links followed as far as it exists.
+std::string plain_path(const std::string& path);
+/// False if one of them is empty. They need not exist.
+bool same_file(const std::string& first, const std::string& second);
+
 }  // namespace millrace::cli

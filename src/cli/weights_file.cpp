@@ -1,6 +1,6 @@
 #include "cli/weights_file.hpp"
 
-#include <millrace/safetensors.hpp>
+#include <millrace/checkpoint.hpp>
 
 #include "cli/text.hpp"
 #include "cli/values.hpp"
@@ -44,7 +44,9 @@ std::optional<std::int64_t> weight_size(const TensorMap& tensors, const std::str
 }
 
 /// Whatever does not show here is named when the tensors are loaded.
-void read_shapes(const TensorMap& tensors, ModelFacts& model) {
+void read_shapes(WeightsFile& file) {
+  const TensorMap& tensors = file.tensors;
+  ModelFacts& model = file.model;
   if (const auto channels = weight_size(tensors, "conv1", 1)) {
     model.channels = channels;
   }
@@ -57,6 +59,7 @@ void read_shapes(const TensorMap& tensors, ModelFacts& model) {
       layers.push_back(fmt::format("fc{}", layers.size() + 1));
     }
   }
+  file.classifier = layers.back();
   std::vector<std::int64_t> outputs;
   for (const std::string& layer : layers) {
     if (const auto size = weight_size(tensors, layer, 0)) {
@@ -77,23 +80,33 @@ std::string reals_text(const std::vector<float>& values) {
   return text;
 }
 
+void read_any_metadata(const Metadata& metadata, const std::string& path, WeightsFile& file) {
+  const auto version = metadata.find("millrace.format_version");
+  if (version == metadata.end()) {
+    return;
+  }
+  if (version->second != kMetadataVersion) {
+    refuse("'{}' has metadata of version {}, and this program reads version {}; upgrade millrace",
+           path, version->second, kMetadataVersion);
+  }
+  try {
+    read_metadata(metadata, file);
+  } catch (const InvalidArgument& error) {
+    refuse("the metadata of '{}' is damaged: {}; save the weights again", path, error.what());
+  }
+}
+
 }  // namespace
 
-WeightsFile read_weights_file(const std::string& path, const std::string& model) {
-  Safetensors contents = read_safetensors(path);
-  WeightsFile file{.tensors = std::move(contents.tensors), .model = {.name = model}};
-  const auto version = contents.metadata.find("millrace.format_version");
-  if (version != contents.metadata.end()) {
-    if (version->second != kMetadataVersion) {
-      refuse("'{}' has metadata of version {}, and this program reads version {}; upgrade millrace",
-             path, version->second, kMetadataVersion);
-    }
-    try {
-      read_metadata(contents.metadata, file);
-    } catch (const InvalidArgument& error) {
-      refuse("the metadata of '{}' is damaged: {}; save the weights again", path, error.what());
-    }
+WeightsFile read_weights_file(const Request& request) {
+  const std::string& path = request.weights;
+  const std::string& model = request.model.name;
+  StoredWeights stored = read_weights(path);
+  if (stored.models.size() > 1 && request.ensemble == 0) {
+    refuse("'{0}' holds an ensemble of {1}; add --ensemble {1}", path, stored.models.size());
   }
+  WeightsFile file{.tensors = std::move(stored.models.front()), .model = {.name = model}};
+  read_any_metadata(stored.metadata, path, file);
   if (file.model.name.empty()) {
     refuse("'{}' does not say which model it is for; add --model", path);
   }
@@ -101,7 +114,16 @@ WeightsFile read_weights_file(const std::string& path, const std::string& model)
     refuse("'{}' holds the weights of {}, not of {}; leave --model out", path, file.model.name,
            model);
   }
-  read_shapes(file.tensors, file.model);
+  read_shapes(file);
+  if (request.replace_classifier) {
+    file.model.classes.reset();
+  }
+  return file;
+}
+
+WeightsFile resumed_weights_file(const Request& request) {
+  WeightsFile file;
+  read_any_metadata(request.resumed.value().checkpoint.metadata, request.resume, file);
   return file;
 }
 

@@ -17,10 +17,14 @@ struct WeightsFile {
   TensorMap tensors;
   ModelFacts model;
   std::optional<DType> input_dtype;  ///< Of the images that it was trained on.
+  std::string classifier;            ///< The last layer.
 };
 
-/// `model` is the name that the user gave, or empty. Throws if the file names another.
-WeightsFile read_weights_file(const std::string& path, const std::string& model);
+/// The file of `--weights`, or the first member in an ensemble's checkpoint. It says nothing about
+/// classes under `--replace-classifier`. Throws if it names another model than the request does.
+WeightsFile read_weights_file(const Request& request);
+/// What the metadata of the checkpoint that is resumed says. It has no tensors.
+WeightsFile resumed_weights_file(const Request& request);
 
 std::map<std::string, std::string> weights_metadata(const std::string& model,
                                                     const models::Options& options);

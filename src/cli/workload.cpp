@@ -63,7 +63,7 @@ void use_stored_data(const Request& request, ModelFacts stored, Workload& worklo
   if (data.classes() > sizes.classes) {
     refuse("the label {} in '{}' is out of range for a model with {} classes; {}",
            data.classes() - 1, request.data, sizes.classes,
-           stored.classes ? "use data with the weights' classes"
+           stored.classes ? "use data with the weights' classes, or train with --replace-classifier"
                           : fmt::format("use --classes {} or more", data.classes()));
   }
   workload.model_options = sizes;
@@ -95,10 +95,15 @@ InputOptions resolve_input(const ModelFacts& asked, const WeightsFile& stored, c
 Workload resolve_workload(const Request& request, Task task, Console& console) {
   Workload workload{.model_name = request.model.name};
   WeightsFile stored;
-  if (!request.weights.empty()) {
-    stored = read_weights_file(request.weights, request.model.name);
+  if (request.resumed) {
+    stored = resumed_weights_file(request);
+  } else if (!request.weights.empty()) {
+    stored = read_weights_file(request);
     workload.model_name = stored.model.name;
     workload.weights = std::move(stored.tensors);
+    workload.classifier = stored.classifier;
+  } else if (request.replace_classifier) {
+    refuse("--replace-classifier keeps the other layers of some weights; add --weights");
   }
   if (workload.model_name.empty()) {
     refuse("no model was named; add --model with one of {}", joined(models::names()));
@@ -110,6 +115,13 @@ Workload resolve_workload(const Request& request, Task task, Console& console) {
     use_synthetic_data(request, task, stored.model, workload);
   } else {
     use_stored_data(request, stored.model, workload);
+  }
+  if (task == Task::train && stored.model.classes == workload.model_options.classes &&
+      workload.data.train->classes() < workload.model_options.classes) {
+    console.warn(fmt::format(
+        "the weights tell {} classes apart and the data has {}; --replace-classifier would train "
+        "a new {} for those",
+        workload.model_options.classes, workload.data.train->classes(), stored.classifier));
   }
   workload.model_options.input =
       resolve_input(request.model, stored, *workload.data.train, console);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "cli/ensemble.hpp"
@@ -9,6 +10,7 @@
 #include "cli/interrupt.hpp"
 #include "cli/ranks.hpp"
 #include "cli/report.hpp"
+#include "cli/resume.hpp"
 #include "cli/score.hpp"
 #include "cli/steps.hpp"
 #include "cli/study.hpp"
@@ -19,12 +21,23 @@ namespace millrace::cli {
 
 std::int64_t training_steps(const Job& job) {
   const Request& request = job.request;
-  if (request.steps && !request.epochs) {
-    return *request.steps;
+  const std::int64_t done = request.resumed ? request.resumed->checkpoint.steps : 0;
+  std::int64_t steps = request.steps.value_or(std::numeric_limits<std::int64_t>::max());
+  if (request.epochs || !request.steps) {
+    // From the position, because the earlier steps may have had another batch.
+    const std::int64_t rows = job.workload.data.train->rows();
+    const LoaderPosition start = starting_position(job);
+    const std::int64_t later_epochs = request.epochs.value_or(1) - start.epoch - 1;
+    steps = std::min(
+        steps, done + (rows - start.row) / request.batch + later_epochs * (rows / request.batch));
   }
-  const std::int64_t per_epoch = job.workload.data.train->rows() / request.batch;
-  const std::int64_t steps = request.epochs.value_or(1) * per_epoch;
-  return std::min(steps, request.steps.value_or(steps));
+  if (steps < done) {
+    refuse(
+        "'{}' is at step {}, past the end of this run; --steps and --epochs count from the start "
+        "of training, so give more",
+        request.resume, done);
+  }
+  return steps;
 }
 
 void require_finite_weights(Trainer& trainer) {
@@ -41,12 +54,14 @@ void require_finite_weights(Trainer& trainer) {
   }
 }
 
-Report training_report(const Job& job, const Loader& loader, const StepLog& log) {
+Report training_report(const Job& job, const Loader& loader, const Training& training) {
+  const StepLog& log = training.log();
   const std::int64_t steps = std::ssize(log.losses);
   const double seconds = std::accumulate(log.seconds.begin(), log.seconds.end(), 0.0);
   const double rate = steps == 0 ? 0 : static_cast<double>(steps * job.request.batch) / seconds;
   Report report = job_report(job);
-  report.json["settings"]["steps"] = steps;
+  report.json["settings"]["steps"] = training.resumed_steps() + steps;
+  report.json["resumed_steps"] = training.resumed_steps();
   report.json["steps_per_epoch"] = loader.batches_per_epoch();
   report.json["dropped_rows"] = loader.dropped_rows();
   report.json["losses"] = log.losses;
@@ -68,7 +83,11 @@ void announce_dropped_rows(const Job& job, const Loader& loader, Console& consol
 
 namespace {
 
-Report run_train(const Request& request, Console& console) {
+Report run_train(const Request& typed, Console& console) {
+  const Request request = with_resumed_settings(typed, console);
+  if (!request.checkpoint.empty()) {
+    catch_stop_requests();
+  }
   if (request.ensemble > 0) {
     return train_ensemble(request, console);
   }
@@ -86,25 +105,45 @@ Report run_train(const Request& request, Console& console) {
   }
   announce_dropped_rows(job, loader, console);
 
-  Progress progress(console, "step", steps, loader.batches_per_epoch());
-  Report report = training_report(job, loader, run_steps(trainer, loader, steps, progress));
-  require_finite_weights(trainer);
+  const auto score_test = [&] {
+    return score(job, trainer, workload.data.test, Outputs::discard, console);
+  };
+  Training training(job, trainer, loader, steps, console);
+  training.run([&] { return score_json(score_test()); });
   // Before the evaluation, so that an interrupt or a bad test row cannot lose the weights.
-  if (!request.save.empty()) {
-    trainer.save_weights(request.save,
-                         weights_metadata(workload.model_name, workload.model_options));
-    console.line("saved the weights to " + request.save);
-  }
+  training.finish([&] {
+    require_finite_weights(trainer);
+    if (!request.save.empty()) {
+      trainer.save_weights(request.save,
+                           weights_metadata(workload.model_name, workload.model_options));
+      console.line("saved the weights to " + request.save);
+    }
+  });
+  Report report = training_report(job, loader, training);
   if (traces) {
     const std::vector<Timeline> latest = trainer.timelines();
     write_pictures(request, study_of(job, latest), latest, console);
   }
   if (workload.data.test) {
-    const Evaluation test = score(job, trainer, workload.data.test, Outputs::discard, console);
+    const Evaluation test = score_test();
     report.json["eval"] = score_json(test);
+    training.log_scores(score_json(test));
     report.text += "test " + score_text(test);
   }
+  report.json["evals"] = training.scores();
   return report;
+}
+
+FlagGroup checkpoint_flags(Request& request) {
+  return {"Along the way",
+          {text_flag("--checkpoint", "FILE", request.checkpoint,
+                     "Write the whole state at the end, and on SIGINT, SIGTERM or SIGUSR1"),
+           count_flag("--checkpoint-every", request.checkpoint_every, "Also every N steps", 0),
+           text_flag("--resume", "FILE", request.resume,
+                     "Continue from a checkpoint, with its settings unless they are given"),
+           count_flag("--eval-every", request.eval_every, "Score the test split every N steps", 0),
+           text_flag("--log", "FILE", request.log,
+                     "Append a line of JSON for each step and each score")}};
 }
 
 }  // namespace
@@ -115,18 +154,22 @@ Command train_command(Request& request) {
       {count_flag("--epochs", request.epochs, "Passes over the data (default 1)", 0),
        count_flag("--steps", request.steps, "Steps in all, running on over epochs", 0)}};
   const Flag save = text_flag("--save", "FILE", request.save, "Write the weights as safetensors");
-  return {
-      "train",
-      "Train a model, then score it if the data has a test split",
-      {model_flags(request), data_flags(request), length, optimizer_flags(request),
-       pipeline_flags(request), planner_flags(request), ensemble_flags(request),
-       device_flags(request), process_flags(request),
-       output_flags(request,
-                    {save, trace_flag(request), trace_steps_flag(request), report_flag(request)})},
-      {"millrace train --model cnn --data /usr/share/datasets/fashion-mnist --save "
-       "cnn.safetensors",
-       "millrace train --model resnet18 --image-size 32 --data synthetic --stages 2 --steps 10"},
-      run_train};
+  FlagGroup model = model_flags(request);
+  model.flags.push_back(switch_flag("--replace-classifier", request.replace_classifier,
+                                    "Start the weights' last layer anew, for the data's classes"));
+  return {"train",
+          "Train a model, then score it if the data has a test split",
+          {model, data_flags(request), length, checkpoint_flags(request), optimizer_flags(request),
+           pipeline_flags(request), planner_flags(request), ensemble_flags(request),
+           device_flags(request), process_flags(request),
+           output_flags(request, {save, trace_flag(request), trace_steps_flag(request),
+                                  report_flag(request)})},
+          {"millrace train --model cnn --data /usr/share/datasets/fashion-mnist --save "
+           "cnn.safetensors",
+           "millrace train --model resnet18 --image-size 32 --data synthetic --stages 2 --steps 10",
+           "millrace train --model cnn --data synthetic --epochs 5 --checkpoint run.ckpt --resume "
+           "run.ckpt"},
+          run_train};
 }
 
 }  // namespace millrace::cli

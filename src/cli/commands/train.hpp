@@ -3,14 +3,15 @@
 // The parts of `train` that serve an ensemble too.
 
 #include "cli/report.hpp"
-#include "cli/steps.hpp"
+#include "cli/training.hpp"
 
 namespace millrace::cli {
 
+/// In all, counting those before a checkpoint that is resumed.
 std::int64_t training_steps(const Job& job);
 void announce_dropped_rows(const Job& job, const Loader& loader, Console& console);
 /// No later loss would show that the last update overflowed.
 void require_finite_weights(Trainer& trainer);
-Report training_report(const Job& job, const Loader& loader, const StepLog& log);
+Report training_report(const Job& job, const Loader& loader, const Training& training);
 
 }  // namespace millrace::cli

@@ -1,0 +1,121 @@
+#include "cli/stored_run.hpp"
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "cli/report.hpp"
+#include "cli/text.hpp"
+#include "cli/values.hpp"
+#include "cli/weights_file.hpp"
+
+namespace millrace::cli {
+namespace {
+
+constexpr const char* kSettingsKey = "millrace.settings";
+constexpr int kSettingsVersion = 1;
+
+/// Outputs are never taken from a checkpoint, and these inputs concern only the start of a run.
+bool belongs_to_one_start(const std::string& flag) {
+  static const std::set<std::string> flags{
+      "--checkpoint", "--json", "--log",          "--profile", "--replace-classifier", "--report",
+      "--resume",     "--save", "--save-profile", "--trace",   "--trace-steps",        "--weights"};
+  return flags.contains(flag);
+}
+
+/// Also those that the weights, the data or a default settled, so that a change can name them.
+FlagValues flags_to_store(const Job& job) {
+  FlagValues flags = lasting_flags(job.request);
+  const Json settings = job_report(job).json.at("settings");
+  for (const char* key : {"model", "classes", "channels", "loss", "seed", "batch", "optimizer",
+                          "lr", "lr_schedule", "momentum", "weight_decay", "clip_grad_norm"}) {
+    std::string flag = std::string("--") + key;
+    std::replace(flag.begin(), flag.end(), '_', '-');
+    const Json& value = settings.at(key);
+    flags[flag] = {value.is_string() ? value.get<std::string>() : value.dump()};
+  }
+  std::vector<std::string> widths;
+  for (const std::int64_t width : job.workload.model_options.widths) {
+    widths.push_back(std::to_string(width));
+  }
+  if (!widths.empty()) {
+    flags["--widths"] = {joined(widths, ",")};
+  }
+  if (!job.request.steps && !job.request.epochs) {
+    flags["--epochs"] = {"1"};
+  }
+  return flags;
+}
+
+}  // namespace
+
+FlagValues lasting_flags(const Request& request) {
+  FlagValues flags = request.flags;
+  std::erase_if(flags, [](const auto& flag) { return belongs_to_one_start(flag.first); });
+  const auto absolute = [](const std::string& path) {
+    return std::filesystem::absolute(path).lexically_normal().string();
+  };
+  if (!request.data.empty() && request.data != kSyntheticData) {
+    flags["--data"] = {absolute(request.data)};
+  }
+  if (request.custom_schedule) {
+    flags["--schedule"] = {absolute(request.schedule)};
+  }
+  return flags;
+}
+
+std::map<std::string, std::string> checkpoint_metadata(const Job& job) {
+  const PlanOptions& plan = job.plan.options();
+  Json json;
+  json["version"] = kSettingsVersion;
+  json["flags"] = flags_to_store(job);
+  json["data_rows"] = job.workload.data.train->rows();
+  json["precision"] = to_string(plan.precision);
+  json["processes"] = job.request.processes.size();
+  json["replicas"] = plan.replicas;
+  json["stages"] = plan.stages;
+  json["batch"] = plan.batch;
+  json["micro_batches"] = job.plan.schedule().micro_batches;
+  json["micro_batch_size"] = plan.micro_batch_size;
+  std::map<std::string, std::string> metadata =
+      weights_metadata(job.workload.model_name, job.workload.model_options);
+  metadata[kSettingsKey] = json.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return metadata;
+}
+
+StoredRun read_stored_run(const std::string& path) {
+  StoredRun run{.resumption = {.checkpoint = read_checkpoint_info(path)}};
+  Resumption& earlier = run.resumption;
+  const auto entry = earlier.checkpoint.metadata.find(kSettingsKey);
+  if (entry == earlier.checkpoint.metadata.end()) {
+    refuse("'{}' was saved by another program and has no flags to reuse; give it to --weights",
+           path);
+  }
+  try {
+    const Json json = Json::parse(entry->second);
+    if (json.at("version") != kSettingsVersion) {
+      refuse("'{}' has settings of version {}, and this program reads version {}; upgrade millrace",
+             path, json.at("version").dump(), kSettingsVersion);
+    }
+    const auto count = [&](const char* key, std::int64_t least = 1) {
+      return static_cast<int>(std::clamp(json.at(key).get<std::int64_t>(), least, kMaxCount));
+    };
+    json.at("flags").get_to(run.flags);
+    json.at("data_rows").get_to(earlier.data_rows);
+    json.at("precision").get_to(earlier.precision);
+    run.processes = count("processes");
+    run.stages = count("stages");
+    earlier.replicas = count("replicas");
+    earlier.batch = count("batch");
+    earlier.micro_batches = count("micro_batches");
+    earlier.micro_batch_size = count("micro_batch_size", 0);
+  } catch (const Json::exception& error) {
+    refuse("the settings in '{}' are damaged: {}; give it to --weights", path, error.what());
+  }
+  std::erase_if(run.flags, [](const auto& flag) {
+    return belongs_to_one_start(flag.first) || flag.second.empty();
+  });
+  return run;
+}
+
+}  // namespace millrace::cli
