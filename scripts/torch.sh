@@ -17,7 +17,7 @@ find_torch() {
     has_command micromamba || die "the full tests need PyTorch. Install micromamba, or set
 MILLRACE_TORCH_PYTHON to a Python that has torch, torchvision and safetensors."
     show_and_run micromamba create --yes --prefix "$folder" --override-channels \
-      --channel conda-forge pytorch-cpu 'torchvision=*=cpu*' safetensors
+      --channel conda-forge pytorch-cpu 'torchvision=*=cpu*' safetensors huggingface_hub
   fi
   export MILLRACE_TORCH_PYTHON=$folder/bin/python
 }

@@ -1,7 +1,5 @@
 #include "nn/parameter_groups.hpp"
 
-#include <fnmatch.h>
-
 #include <cmath>
 
 #include "core/text.hpp"
@@ -9,15 +7,6 @@
 
 namespace millrace::nn {
 namespace {
-
-bool group_name_covers(const std::string& pattern, const std::string& parameter) {
-  std::string glob;
-  for (const char letter : pattern) {
-    glob += letter == '*' ? std::string("*") : std::string{'\\', letter};
-  }
-  return fnmatch(glob.c_str(), parameter.c_str(), 0) == 0 ||
-         fnmatch((glob + ".*").c_str(), parameter.c_str(), 0) == 0;
-}
 
 void require_group_settings(const ParameterGroup& group, std::size_t index) {
   if (group.names.empty()) {
@@ -50,7 +39,7 @@ bool assign_matching(Network& network, const std::string& name, int group) {
   bool matched = false;
   for (Node& node : network.nodes) {
     for (std::size_t i = 0; i < node.groups.size(); ++i) {
-      if (group_name_covers(name, state_name(node, node.signature().parameters[i]))) {
+      if (name_matches(name, state_name(node, node.signature().parameters[i]))) {
         matched = true;
         node.groups[i] = node.groups[i] == 0 ? group : node.groups[i];
       }

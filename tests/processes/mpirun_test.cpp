@@ -126,6 +126,38 @@ TEST_F(Mpirun, ARankThatFailsAloneSaysWhyAndEndsTheJob) {
   EXPECT_THAT(finished.err, testing::ContainsRegex("millrace: rank 1: .*nowhere"));
 }
 
+TEST_F(Mpirun, ASignalToOneRankSavesAStepThatOneProcessResumes) {
+  const std::string job = "train" + small_cnn + "--batch 8 --threads 1 --shard-optimizer ";
+  write_file(folder / "rank.sh", "echo $$ >pid$OMPI_COMM_WORLD_RANK; exec \"$@\"");
+  Process ranks(mpirun("-n 2 sh rank.sh '" + program + "' " + job +
+                       "--steps 100000000 --checkpoint a --log log"));
+  ASSERT_TRUE(ranks.await("step 1/"));
+  ::kill(std::stoi(await_file("pid1", "\n")), SIGTERM);
+  const Finished finished = ranks.finish();
+  EXPECT_EQ(finished.status, 128 + SIGTERM) << finished.err;
+  const std::int64_t done = occurrences(read_file(folder / "log"), "\n");
+  EXPECT_EQ(occurrences(finished.err, "interrupted after step " + std::to_string(done) + ";"), 1);
+
+  const std::string rest = "--replicas 2 --steps " + std::to_string(done + 2);
+  EXPECT_EQ(json_of("train --resume a --save resumed " + rest).at("losses").size(), 2);
+  EXPECT_EQ(run(job + "--save whole " + rest).status, 0);
+  EXPECT_TRUE(read_file(folder / "resumed") == read_file(folder / "whole"));
+}
+
+TEST_F(Mpirun, ResumesOneProcessesRunAndPausesTogether) {
+  write_idx("idx/train", 28);
+  write_idx("idx/t10k", 8);
+  const std::string job = "train --model cnn --data idx --batch 8 --threads 1 --replicas 2 ";
+  ASSERT_EQ(run(job + "--steps 7 --save whole").status, 0);
+  ASSERT_EQ(run(job + "--steps 2 --checkpoint a").status, 0);
+  const Finished two = run_two(
+      "train --resume a --checkpoint a --checkpoint-every 2 --eval-every 3 --steps 7 --save resumed");
+  ASSERT_EQ(two.status, 0) << two.err;
+  EXPECT_EQ(occurrences(two.err, "saved step"), 3) << two.err;
+  EXPECT_EQ(occurrences(two.err, "test accuracy"), 2) << two.err;
+  EXPECT_TRUE(read_file(folder / "resumed") == read_file(folder / "whole"));
+}
+
 TEST_F(Mpirun, AKilledRankEndsTheOthers) {
   expect_the_others_to_end(2, SIGKILL, "rank 1 has shown no sign of life for 3 s");
 }

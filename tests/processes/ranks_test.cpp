@@ -8,6 +8,8 @@
 
 #include <gmock/gmock.h>
 
+#include <millrace/checkpoint.hpp>
+#include <millrace/safetensors.hpp>
 #include <millrace/trainer.hpp>
 
 #include "support/networks.hpp"
@@ -98,6 +100,33 @@ TEST_P(Ranks, TrainToTheBitsOfTwoReplicasInOneProcess) {
     });
   }
   EXPECT_TRUE(same_bits(apart.weights, together.weights));
+}
+
+TEST_P(Ranks, SaveAndResumeTheCheckpointOfOneProcess) {
+  const TemporaryFolder own;
+  const std::string shared = world.all_gather(own.file("shared")).front();
+  const Model model = small_resnet();
+  const Plan planned = two_by_two(model);
+  const auto leg = [&](const Processes& processes, bool resumes, const std::string& path) {
+    Trainer trainer = trainer_in(processes, planned);
+    if (resumes) {
+      load_checkpoint(trainer, path);
+    }
+    for (int step = 0; step < 2; ++step) {
+      trainer.step(own_rows(random_batch(model, 9, trainer.steps()), planned, processes));
+    }
+    save_checkpoint(trainer, path);
+    return read_safetensors(path).tensors;
+  };
+  for (const bool resumes : {false, true}) {
+    const TensorMap apart = leg(world, resumes, shared);
+    EXPECT_TRUE(same_bits(apart, leg({}, resumes, own.file("alone"))));
+  }
+
+  Trainer trainer = trainer_in(world, planned);
+  EXPECT_ERROR(save_checkpoint(trainer, own.file("no/folder")), DataError, "cannot write");
+  EXPECT_ERROR(load_checkpoint(trainer, world.rank() == 0 ? shared : "missing"), DataError,
+               "cannot open 'missing'");
 }
 
 TEST_P(Ranks, MayEachHoldSeveralReplicas) {

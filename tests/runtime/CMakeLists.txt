@@ -3,8 +3,10 @@ millrace_test_objects(runtime_suite
   SOURCES ensemble_test.cpp gradient_test.cpp groups_test.cpp own_loop_test.cpp pipeline_test.cpp
           schedule_file_test.cpp schedule_test.cpp sharding_test.cpp timing_test.cpp trainer_test.cpp
   LINKS millrace_host millrace_test_networks)
+target_sources(runtime_suite PRIVATE checkpoint_test.cpp)
 
-millrace_test(runtime_suite_cpu SOURCES on_cpu.cpp host_timing_test.cpp host_views_test.cpp
+millrace_test(runtime_suite_cpu
+  SOURCES checkpoint_file_test.cpp host_timing_test.cpp host_views_test.cpp on_cpu.cpp
   LINKS runtime_suite runtime_helpers millrace)
 
 if(MILLRACE_HAS_CUDA)

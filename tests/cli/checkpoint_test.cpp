@@ -1,0 +1,241 @@
+#include <csignal>
+#include <filesystem>
+#include <sstream>
+#include <thread>
+
+#include "cli/fixture.hpp"
+#include "support/support.hpp"
+
+namespace millrace::test {
+namespace {
+
+class Resume : public Program {
+ protected:
+  /// Standard error of a run that must succeed.
+  std::string notes_of(const std::string& arguments) const {
+    const Finished finished = run(arguments);
+    EXPECT_EQ(finished.status, 0) << arguments << "\n" << finished.err;
+    return finished.err;
+  }
+
+  [[nodiscard]] TensorMap tensors_of(const std::string& name) const {
+    return read_safetensors(folder / name).tensors;
+  }
+
+  [[nodiscard]] int step_of(const std::string& name) const {
+    const std::string state =
+        read_safetensors(folder / name).metadata.at("millrace.checkpoint.state");
+    return Json::parse(state).at("models").at(0).at("steps");
+  }
+
+  [[nodiscard]] std::vector<Json> lines_of(const std::string& name) const {
+    std::vector<Json> lines;
+    std::istringstream text(read_file(folder / name));
+    for (std::string line; std::getline(text, line);) {
+      lines.push_back(Json::parse(line, nullptr, /*allow_exceptions=*/false));
+    }
+    return lines;
+  }
+
+  /// Three steps make an epoch.
+  const std::string job = [this] {
+    write_idx("idx/train", 28);
+    write_idx("idx/t10k", 8);
+    return "train --model cnn --widths 4,4,8 --data idx --batch 8 --threads 1 --lr 0.01 --seed 3 ";
+  }();
+};
+
+TEST_F(Resume, TenStepsEqualFourAndSixMoreOnAnyCutWithTheStoredSettings) {
+  const std::string first = job + "--stages 2 --optimizer adamw --clip-grad-norm 0.5 ";
+  const Json whole = json_of(first + "--steps 10 --checkpoint whole");
+  notes_of(first + "--steps 4 --checkpoint four");
+  setup = "mkdir -p elsewhere && cd elsewhere";
+  for (const char* cut : {"", "--stages 1", "--split-before conv2,fc2 --schedule zb-h1",
+                          "--devices cpu:0 --recompute"}) {
+    const Json rest = json_of("train --resume ../four --steps 10 --checkpoint ../ten " + std::string(cut));
+    EXPECT_EQ(rest.at("resumed_steps"), 4);
+    EXPECT_EQ(rest.at("settings").at("steps"), 10);
+    EXPECT_EQ(rest.at("losses"), Json(whole.at("losses").begin() + 4, whole.at("losses").end()));
+    EXPECT_EQ(rest.at("eval"), whole.at("eval"));
+    EXPECT_TRUE(same_bits(tensors_of("ten"), tensors_of("whole"))) << cut;
+  }
+  EXPECT_EQ(step_of("four"), 4);
+}
+
+TEST_F(Resume, NamesEachSettingThatIsOverridden) {
+  notes_of(job + "--epochs 1 --no-shuffle --stages 4 --replicas 2 --micro-batches 2 --checkpoint a");
+  const Finished finished = run(
+      "train --resume a --lr 0.5 --seed 3 --batch 4 --epochs 2 --no-shuffle=false --stages 2 "
+      "--replicas 1 --json");
+  EXPECT_THAT(finished.err, HasSubstr("--lr 0.5 overrides the checkpoint's 0.01"));
+  EXPECT_THAT(finished.err, HasSubstr("--batch 4 overrides the checkpoint's 8"));
+  EXPECT_THAT(finished.err, HasSubstr("--no-shuffle false overrides the checkpoint's true"));
+  EXPECT_THAT(finished.err, Not(HasSubstr("--seed")));
+  const Json settings = Json::parse(finished.out).at("settings");
+  EXPECT_EQ(settings.at("shuffle"), true);
+  EXPECT_EQ(settings.at("micro_batch_size"), 2);
+  EXPECT_EQ(settings.at("steps"), 3 + 7);
+}
+
+TEST_F(Resume, RefusesWhatCannotContinue) {
+  notes_of(job + "--steps 2 --checkpoint a --save w");
+  const std::string before = read_file(folder / "a");
+  expect_refusal("train --resume w", {"not a checkpoint", "--weights"});
+  expect_refusal("train --resume nowhere --checkpoint b", {"nowhere"});
+  expect_refusal("train --resume a --optimizer sgd", {"--optimizer adam", "cannot change to sgd"});
+  expect_refusal("train --resume a --model mlp", {"--model cnn"});
+  expect_refusal("train --resume a --ensemble 2", {"a single model, not an ensemble of 2"});
+  expect_refusal("train --resume a --steps 1", {"at step 2", "give more"});
+  expect_refusal("train --resume a --save a", {"the checkpoint to resume"});
+  expect_refusal(job + "--checkpoint no/a", {"cannot write 'no/a'"});
+  expect_refusal(job + "--log no/log", {"cannot write 'no/log'"});
+  expect_refusal(job + "--log a", {"not text"});
+  expect_refusal(job + "--checkpoint b --save b", {"two outputs"});
+  expect_refusal(job + "--checkpoint-every 5", {"add --checkpoint"});
+  expect_refusal("train" + small_cnn + "--eval-every 5", {"test split"});
+  EXPECT_TRUE(read_file(folder / "a") == before);
+}
+
+TEST_F(Resume, OneCommandSurvivesSignalsAndKillsAndEndsAsIfUndisturbed) {
+  const std::string whole = job + "--steps 150 --lr-schedule cosine ";
+  const std::string again = whole + "--checkpoint a --resume a --checkpoint-every 1 --log log";
+  for (const int signal : {SIGINT, SIGKILL, SIGTERM, SIGKILL, SIGUSR1}) {
+    Process process(launch_of(again));
+    ASSERT_TRUE(process.await("saved step"));
+    process.send(signal);
+    const Finished finished = process.finish();
+    if (finished.status != 0) {  // Unless it outran a test that was held up.
+      EXPECT_EQ(finished.status, signal == SIGKILL ? -SIGKILL : 128 + signal) << finished.err;
+    }
+    if (finished.status > 0) {
+      EXPECT_THAT(finished.err, HasSubstr("after step " + std::to_string(step_of("a"))));
+    }
+  }
+  notes_of(again + " --checkpoint-every 0");
+  const Json losses = json_of(whole + "--checkpoint whole").at("losses");
+  EXPECT_TRUE(same_bits(tensors_of("a"), tensors_of("whole")));
+  Json logged;
+  for (const Json& line : lines_of("log")) {
+    if (line.contains("loss")) {
+      logged[line.at("step").get<int>() - 1] = line.at("loss");
+    }
+  }
+  EXPECT_EQ(logged, losses);
+  EXPECT_EQ(json_of(again).at("losses").size(), 0);
+}
+
+TEST_F(Resume, ASignalSavesAndASecondOneEndsItAtOnce) {
+  Process patient(launch_of(job + "--epochs 10000000 --checkpoint a"));
+  ASSERT_TRUE(patient.await("step 1/"));
+  patient.send(SIGTERM);
+  EXPECT_EQ(patient.finish().status, 128 + SIGTERM);
+  EXPECT_GE(step_of("a"), 1);
+
+  Process hasty(launch_of(job + "--epochs 10000000 --checkpoint b"));
+  ASSERT_TRUE(hasty.await("step 1/"));
+  for (const int signal : {SIGSTOP, SIGINT, SIGTERM, SIGCONT}) {  // Both arrive at the last.
+    hasty.send(signal);
+  }
+  EXPECT_GT(hasty.finish().status, 128);
+  EXPECT_FALSE(std::filesystem::exists(folder / "b"));
+}
+
+TEST_F(Resume, AFullDiskLosesNeitherTheRunNorTheEarlierCheckpoint) {
+  notes_of(job + "--steps 2 --checkpoint a --save w");
+  const std::string before = read_file(folder / "a");
+  setup = "ulimit -f " + std::to_string(read_file(folder / "w").size() / 512 + 1);
+  const Finished finished =
+      run("train --resume a --checkpoint a --checkpoint-every 1 --steps 5 --save w --log /dev/full");
+  EXPECT_EQ(finished.status, 1);
+  EXPECT_THAT(finished.err, HasSubstr("step 4 was not saved, and training goes on"));
+  EXPECT_THAT(finished.err, HasSubstr("the log has gaps"));
+  EXPECT_EQ(tensors_of("w").at("bn1.num_batches_tracked").values<std::int64_t>()[0], 5);
+  EXPECT_TRUE(read_file(folder / "a") == before);
+}
+
+TEST_F(Resume, ADivergingRunKeepsItsLastGoodCheckpoint) {
+  Safetensors rows = write_rows("rows", 16);
+  rows.tensors.at("images").values<float>()[9 * 48] = NAN;
+  write_safetensors(folder / "rows", rows);
+  EXPECT_EQ(run("train --model mlp --data rows --batch 4 --no-shuffle --checkpoint a "
+                "--checkpoint-every 1")
+                .status,
+            1);
+  EXPECT_EQ(step_of("a"), 2);
+}
+
+TEST_F(Resume, AnotherRunsCheckpointIsKept) {
+  notes_of(job + "--steps 3 --checkpoint a");
+  EXPECT_THAT(notes_of(job + "--steps 1 --checkpoint a"), HasSubstr("add --resume a"));
+  notes_of(job + "--steps 2 --checkpoint a");
+  EXPECT_EQ(step_of("a.old-1"), 3);
+  EXPECT_EQ(step_of("a.old-2"), 1);
+  EXPECT_EQ(step_of("a"), 2);
+}
+
+TEST_F(Resume, TheLogAndTheScoresFollowTrainingWithoutChangingIt) {
+  write_file(folder / "log", "{\"cut sho");
+  const Json result = json_of(job + "--steps 4 --eval-every 2 --log log");
+  EXPECT_EQ(result.at("losses"), json_of(job + "--steps 4").at("losses"));
+  const Json two = json_of(job + "--steps 2").at("eval");
+  ASSERT_EQ(result.at("evals").size(), 2);
+  EXPECT_EQ(result.at("evals")[0].at("loss"), two.at("loss"));
+
+  const std::vector<Json> lines = lines_of("log");
+  ASSERT_EQ(lines.size(), 7);
+  EXPECT_EQ(lines[3].at("step"), 2);
+  EXPECT_EQ(lines[3].at("eval"), two);
+  EXPECT_EQ(lines[4].at("epoch"), 1);
+  EXPECT_EQ(lines[5].at("epoch"), 2);
+  EXPECT_EQ(lines[5].at("lr"), 0.01);
+  EXPECT_EQ(lines[5].at("loss"), result.at("losses")[3]);
+  EXPECT_EQ(lines[6].at("eval"), result.at("eval"));
+}
+
+TEST_F(Resume, AnEnsembleContinuesAndItsCheckpointServesAsWeights) {
+  const Json whole = json_of(job + "--ensemble 2 --steps 5 --checkpoint whole");
+  notes_of(job + "--ensemble 2 --steps 2 --checkpoint a");
+  notes_of("train --resume a --checkpoint a --steps 5 --eval-every 2 --log log");
+  EXPECT_TRUE(same_bits(tensors_of("a"), tensors_of("whole")));
+  EXPECT_EQ(lines_of("log").at(0).at("members").at(1).at("loss"),
+            whole.at("members").at(1).at("losses").at(2));
+  EXPECT_EQ(lines_of("log").at(2).at("eval").at("members").size(), 2);
+  EXPECT_EQ(json_of("eval --weights a --data idx --batch 8 --threads 1 --ensemble 2").at("loss"),
+            whole.at("eval").at("loss"));
+  expect_refusal("eval --weights a --data idx", {"add --ensemble 2"});
+}
+
+TEST_F(Resume, FineTuningReplacesTheClassifierAndFreezesTheRest) {
+  notes_of("train --model cnn --widths 4,4,8 --image-size 4 --classes 2 --data synthetic --steps 1 "
+           "--checkpoint old");
+  const std::string tune = "train --weights old --data idx --batch 8 --steps 2 ";
+  expect_refusal(tune, {"--replace-classifier"});
+  expect_refusal(tune + "--classes 4", {"fc2.weight is [2, 8] and not [4, 8]", "--replace-class"});
+  expect_refusal(tune + "--replace-classifier --freeze conv9", {"conv9"});
+  notes_of(tune + "--replace-classifier --freeze conv1,conv2 --checkpoint a");
+  notes_of("train --resume a --checkpoint a --steps 3");
+  const auto kept = [&](const char* name) {
+    return same_bits({{name, tensors_of("a").at(name)}}, {{name, tensors_of("old").at(name)}});
+  };
+  EXPECT_EQ(tensors_of("a").at("fc2.weight").shape(), (Shape{4, 8}));
+  EXPECT_TRUE(kept("conv2.weight"));
+  EXPECT_FALSE(kept("fc1.weight"));
+  notes_of("train --resume a --checkpoint a --steps 4 --freeze none");
+  EXPECT_FALSE(kept("conv2.weight"));
+}
+
+// The first release wrote these files, and they are never written again:
+//   millrace train --model cnn --widths 2,2,4 --image-size 4 --classes 3 --data synthetic --batch 8
+//     --lr 0.05 --lr-schedule cosine --steps 6 --checkpoint version1.ckpt --save version1.safetensors
+// The losses are those of steps 7 to 9 in that release.
+TEST_F(Resume, FilesOfVersionOneStillLoadAndContinue) {
+  const std::string files = MILLRACE_TESTS_DIR "/cli/version1";
+  const Json losses = json_of("train --steps 9 --resume '" + files + ".ckpt'").at("losses");
+  EXPECT_LT(relative_error(losses.get<std::vector<double>>(), std::vector{LOSSES}), 1e-5);
+  for (const char* kind : {".ckpt'", ".safetensors'"}) {
+    EXPECT_NEAR(json_of("eval --data synthetic --weights '" + files + kind).at("loss"), EVALLOSS, 1e-5);
+  }
+}
+
+}  // namespace
+}  // namespace millrace::test
