@@ -4,10 +4,13 @@
 #include <cstdint>
 #include <iterator>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include <millrace/device.hpp>
+#include <millrace/error.hpp>
 #include <millrace/model.hpp>
 #include <millrace/tensor.hpp>
 
@@ -35,7 +38,8 @@ class Dataset {
   [[nodiscard]] virtual std::int64_t rows() const = 0;
   [[nodiscard]] virtual std::vector<Field> fields() const = 0;
   /// Writes one row, field `i` to `destinations[i]`. Several threads call it at once, and what it
-  /// throws reaches the Loader's caller.
+  /// throws reaches the Loader's caller. A row that is damaged throws DataError, which a Loader
+  /// can be told to skip.
   virtual void read(const RowRequest& request,
                     std::span<const std::span<std::byte>> destinations) const = 0;
 
@@ -52,9 +56,32 @@ struct Splits {
   std::shared_ptr<const Dataset> test;  ///< Null if there is none.
 };
 
-/// Opens a folder of IDX files or a safetensors file. The fields are "images", {height, width,
-/// channels}, and "labels". Throws DataError now if a file is damaged or does not fit the others.
-[[nodiscard]] Splits open_dataset(const std::string& path);
+/// Both are antialiased, and give Pillow's bytes.
+enum class Interpolation : std::uint8_t { bilinear, bicubic };
+
+struct DatasetOptions {
+  /// What images are resized to, except a safetensors file's. By default photos become 224 x 224,
+  /// and images that share one small size keep it.
+  std::optional<Size2d> image_size;
+  /// Of a folder of images: 3 (the default) for RGB, or 1 for grey. Other formats keep their own.
+  std::optional<std::int64_t> channels;
+  /// Rows that are read for training get a random crop: resized for photos, else padded.
+  bool augment = false;
+  bool flip = true;  ///< Whether `augment` also mirrors half of them.
+  /// Other rows are resized until they cover `image_size / crop_fraction`, and their centre is
+  /// taken. By default 0.875 for photos, else 1.
+  std::optional<double> crop_fraction;
+  Interpolation interpolation = Interpolation::bilinear;
+  /// Label `i` is given to the class named `class_names[i]`, and a class that is not listed is
+  /// refused. Empty for the data's own order. Data whose classes have no names ignores it.
+  std::vector<std::string> class_names;
+};
+
+/// Opens a folder of JPEG and PNG images by class, of CIFAR's binary files or of IDX files, or a
+/// safetensors file. The fields are "images", {height, width, channels}, and "labels". Throws
+/// DataError now if a file is damaged or does not fit the others; a JPEG or PNG file is checked
+/// only when its row is read.
+[[nodiscard]] Splits open_dataset(const std::string& path, const DatasetOptions& options = {});
 
 struct SyntheticOptions {
   std::int64_t rows = 1024;
@@ -84,6 +111,12 @@ struct LoaderOptions {
   int prefetch = 2;  ///< Batches that are read ahead, also into the next epoch.
   /// For training: reads and gives only these rows of each batch. Positions count whole batches.
   Shard shard;
+  /// With devices, batches lie in memory that is pinned for them, and a Trainer uploads from it.
+  std::optional<Devices> devices;
+  /// What happens to a row that throws DataError: training takes another in its place, chosen by
+  /// the seed, and evaluation leaves it out of its batch.
+  bool skip_unreadable = false;
+  WarningHandler on_warning;  ///< Hears once of each skipped row, when its batch is given out.
 };
 
 /// Where the next batch starts.
@@ -94,20 +127,21 @@ struct LoaderPosition {
   friend bool operator==(const LoaderPosition&, const LoaderPosition&) = default;
 };
 
-/// Reads batches ahead on threads that live as long as it does. A batch's memory is the loader's,
-/// and is valid until the next batch is asked for. One thread at a time may use it.
+/// Reads batches ahead on threads that live as long as it does. A batch is valid until the next is
+/// asked for; a copy of it, or of a view's `owner`, keeps its memory for as long as the copy lives.
+/// One thread at a time may use the loader.
 class Loader {
  public:
   class Iterator {
    public:
-    explicit Iterator(Loader& loader) : loader_(&loader), batch_(&loader.next()) {}
+    explicit Iterator(Loader& loader);
     const Batch& operator*() const { return *batch_; }
     Iterator& operator++();
     bool operator==(std::default_sentinel_t /*end*/) const { return batch_ == nullptr; }
 
    private:
     Loader* loader_;
-    const Batch* batch_;
+    const Batch* batch_ = nullptr;
   };
 
   /// Throws DataError if the rows do not make one batch.
@@ -117,9 +151,10 @@ class Loader {
   ~Loader();
 
   /// Waits for the next batch, running on over epochs. If one of its rows cannot be read, throws
-  /// what the data set threw, and the position moves past that batch.
+  /// what the data set threw, and the position moves past that batch. A batch of an evaluation
+  /// has no rows if all were skipped.
   const Batch& next();
-  /// A range-for gives the rest of the current epoch.
+  /// A range-for gives the rest of the current epoch, without batches that have no rows.
   Iterator begin() { return Iterator(*this); }
   static std::default_sentinel_t end() { return {}; }
 

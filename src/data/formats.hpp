@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <millrace/data.hpp>
 
@@ -15,6 +16,17 @@ std::optional<Splits> open_idx_folder(const std::filesystem::path& folder);
 
 /// Whether the file, after any gzip compression is undone, starts as an IDX file does.
 bool looks_like_idx(const std::string& path);
+
+/// None if neither the folder nor one below it, under the archives' names, holds CIFAR's files.
+std::optional<Splits> open_cifar_folder(const std::filesystem::path& folder,
+                                        const std::vector<std::string>& class_names);
+
+/// Whether a file has one of CIFAR's names.
+bool is_cifar_file(const std::filesystem::path& path);
+
+/// None if the folder holds no image. Follows all of `options`.
+std::optional<Splits> open_image_folder(const std::filesystem::path& folder,
+                                        const DatasetOptions& options);
 
 Splits open_safetensors_dataset(const std::string& path);
 

@@ -1,11 +1,10 @@
 #include <algorithm>
-#include <array>
-#include <cmath>
-#include <cstring>
 #include <string_view>
 #include <vector>
 
 #include "core/text.hpp"
+#include "data/byte_rows.hpp"
+#include "data/folder.hpp"
 #include "data/formats.hpp"
 #include "data/idx_file.hpp"
 
@@ -28,58 +27,6 @@ struct IdxFolder {
 
   [[nodiscard]] bool empty() const { return train.empty() && test.empty(); }
 };
-
-struct IdxRows {
-  Tensor images;
-  Tensor labels;
-
-  [[nodiscard]] Shape image_shape() const {
-    const Shape& shape = images.shape();
-    return {shape[1], shape[2], shape.size() == 4 ? shape[3] : 1};
-  }
-  [[nodiscard]] std::int64_t classes() const {
-    const auto values = labels.values<std::uint8_t>();
-    return *std::max_element(values.begin(), values.end()) + 1;
-  }
-};
-
-class IdxDataset final : public Dataset {
- public:
-  IdxDataset(IdxRows rows, std::int64_t classes, InputOptions input)
-      : rows_(std::move(rows)), classes_(classes), input_(std::move(input)) {}
-
-  [[nodiscard]] std::int64_t rows() const override { return rows_.labels.shape()[0]; }
-  [[nodiscard]] std::vector<Field> fields() const override {
-    return {{"images", DType::uint8, rows_.image_shape()}, {"labels", DType::int64, {}}};
-  }
-  [[nodiscard]] std::int64_t classes() const override { return classes_; }
-  [[nodiscard]] InputOptions input_options() const override { return input_; }
-
-  void read(const RowRequest& request,
-            std::span<const std::span<std::byte>> destinations) const override {
-    const std::span<std::byte> image = destinations[0];
-    std::memcpy(image.data(), rows_.images.bytes().data() + request.row * image.size(),
-                image.size());
-    const std::int64_t label = rows_.labels.values<std::uint8_t>()[request.row];
-    std::memcpy(destinations[1].data(), &label, sizeof(label));
-  }
-
- private:
-  IdxRows rows_;
-  std::int64_t classes_;
-  InputOptions input_;
-};
-
-std::vector<fs::path> sorted_entries(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (!entry.path().filename().string().starts_with('.')) {
-      entries.push_back(entry.path());
-    }
-  }
-  std::sort(entries.begin(), entries.end());
-  return entries;
-}
 
 /// Where a name such as "train-images-idx3-ubyte.gz" or "t10k-labels.idx1-ubyte" belongs, or null.
 std::string* role_of(std::string name, IdxFolder& folder) {
@@ -110,10 +57,11 @@ IdxFolder scan_idx_folder(const fs::path& path) {
   if (!fs::is_directory(path, absent)) {
     return folder;
   }
-  for (const fs::path& entry : sorted_entries(path)) {
-    std::string* const role = role_of(entry.filename(), folder);
+  for (const std::string& name : list_folder(path).files) {
+    const fs::path entry = path / name;
+    std::string* const role = role_of(name, folder);
     // torchvision keeps each archive beside the file that it unpacked.
-    if (role == nullptr || fs::is_directory(entry, absent) || entry.string() == *role + ".gz") {
+    if (role == nullptr || entry.string() == *role + ".gz") {
       continue;
     }
     if (!role->empty()) {
@@ -132,8 +80,8 @@ IdxFolder find_idx_folder(const fs::path& path) {
     }
   }
   IdxFolder found;
-  for (const fs::path& child : sorted_entries(path)) {
-    const IdxFolder folder = scan_idx_folder(child / "raw");
+  for (const std::string& child : list_folder(path).folders) {
+    const IdxFolder folder = scan_idx_folder(path / child / "raw");
     if (folder.empty()) {
       continue;
     }
@@ -146,12 +94,12 @@ IdxFolder find_idx_folder(const fs::path& path) {
   return found;
 }
 
-IdxRows read_idx_split(const fs::path& folder, const IdxPaths& paths, std::string_view split) {
+ByteRows read_idx_split(const fs::path& folder, const IdxPaths& paths, std::string_view split) {
   if (paths.images.empty() || paths.labels.empty()) {
     core::fail<DataError>("'{}' lacks {}-{}-ubyte; add that file, gzipped or not", folder.string(),
                           split, paths.images.empty() ? "images-idx3" : "labels-idx1");
   }
-  IdxRows rows{read_idx(paths.images), read_idx(paths.labels)};
+  ByteRows rows{read_idx(paths.images), read_idx(paths.labels)};
   const Shape& images = rows.images.shape();
   const Shape& labels = rows.labels.shape();
   if (images.size() < 3 || labels != Shape{images[0]}) {
@@ -163,19 +111,9 @@ IdxRows read_idx_split(const fs::path& folder, const IdxPaths& paths, std::strin
   return rows;
 }
 
-/// The mean and deviation of all pixels, on the scale from 0 to 1.
-InputOptions measure_pixels(const Tensor& images) {
-  std::uint64_t sum = 0;
-  std::uint64_t squares = 0;
-  for (const std::uint64_t pixel : images.values<std::uint8_t>()) {
-    sum += pixel;
-    squares += pixel * pixel;
-  }
-  const auto count = static_cast<double>(images.bytes().size());
-  const double mean = static_cast<double>(sum) / count;
-  const double variance = static_cast<double>(squares) / count - mean * mean;
-  const double deviation = variance > 0 ? std::sqrt(variance) / 255 : 1;
-  return {DType::uint8, {static_cast<float>(mean / 255)}, {static_cast<float>(deviation)}};
+std::int64_t classes_in(const ByteRows& rows) {
+  const auto labels = rows.labels.values<std::uint8_t>();
+  return *std::max_element(labels.begin(), labels.end()) + 1;
 }
 
 }  // namespace
@@ -185,23 +123,19 @@ std::optional<Splits> open_idx_folder(const fs::path& folder) {
   if (found.empty()) {
     return std::nullopt;
   }
-  IdxRows train = read_idx_split(found.path, found.train, "train");
-  const InputOptions input = measure_pixels(train.images);
-  std::int64_t classes = train.classes();
-  Splits splits;
+  ByteSplits splits{.train = read_idx_split(found.path, found.train, "train")};
+  splits.classes = classes_in(splits.train);
   if (!found.test.empty()) {
-    IdxRows test = read_idx_split(found.path, found.test, "t10k");
-    if (test.image_shape() != train.image_shape()) {
+    const ByteRows& test = splits.test.emplace(read_idx_split(found.path, found.test, "t10k"));
+    if (test.image_shape() != splits.train.image_shape()) {
       core::fail<DataError>(
           "the images of '{}' are {} but those of '{}' are {}; take both from one data set",
           found.test.images, to_string(test.image_shape()), found.train.images,
-          to_string(train.image_shape()));
+          to_string(splits.train.image_shape()));
     }
-    classes = std::max(classes, test.classes());
-    splits.test = std::make_shared<IdxDataset>(std::move(test), classes, input);
+    splits.classes = std::max(splits.classes, classes_in(test));
   }
-  splits.train = std::make_shared<IdxDataset>(std::move(train), classes, input);
-  return splits;
+  return serve_from_memory(std::move(splits));
 }
 
 }  // namespace millrace::data

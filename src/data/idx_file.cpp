@@ -7,13 +7,13 @@
 #include <memory>
 
 #include "core/text.hpp"
+#include "data/byte_rows.hpp"
 #include "data/file.hpp"
 #include "data/formats.hpp"
 
 namespace millrace::data {
 namespace {
 
-constexpr std::int64_t kMaxIdxBytes = std::int64_t{16} << 30;
 constexpr std::int64_t kMaxDeflateRatio = 1032;
 constexpr std::uint8_t kIdxUnsignedByte = 0x08;
 
@@ -103,9 +103,9 @@ Tensor read_idx(const std::string& path) {
   for (const std::int64_t size : shape) {
     bytes *= static_cast<double>(size);
   }
-  if (bytes == 0 || bytes > static_cast<double>(kMaxIdxBytes)) {
+  if (bytes == 0 || bytes > static_cast<double>(kMaxBytesInMemory)) {
     core::fail<DataError>("'{}' claims the shape {}; an IDX file must hold from 1 byte to {}", path,
-                          to_string(shape), core::format_bytes(kMaxIdxBytes));
+                          to_string(shape), core::format_bytes(kMaxBytesInMemory));
   }
   const auto truncated = [&] {
     core::fail<DataError>("'{}' is truncated: it cannot fill its shape {}; download it again", path,

@@ -36,9 +36,12 @@ void Loader::seek(const LoaderPosition& position) {
   prefetcher_->seek(position);
 }
 
+Loader::Iterator::Iterator(Loader& loader)
+    : loader_(&loader), batch_(loader.prefetcher_->next_in_epoch()) {}
+
 Loader::Iterator& Loader::Iterator::operator++() {
   const bool epoch_ended = loader_->position().row == 0;
-  batch_ = epoch_ended ? nullptr : &loader_->next();
+  batch_ = epoch_ended ? nullptr : loader_->prefetcher_->next_in_epoch();
   return *this;
 }
 

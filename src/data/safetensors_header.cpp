@@ -11,6 +11,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/text.hpp"
+#include "data/json_depth.hpp"
 
 namespace millrace::data {
 namespace {
@@ -22,6 +23,7 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr std::int64_t kLengthBytes = 8;
 constexpr std::int64_t kMaxHeaderBytes = 16 << 20;
 constexpr std::size_t kMaxDimensions = 16;
+constexpr int kMaxHeaderDepth = 8;
 constexpr const char* kMetadataKey = "__metadata__";
 
 /// In the order of DType.
@@ -168,6 +170,9 @@ SafetensorsHeader read_header(const InputFile& file) {
     reject_other_format(file);
   }
   const std::string text = read_header_text(file);
+  if (json_depth(text) > kMaxHeaderDepth) {
+    reject_header(file, fmt::format("its header nests more than {} deep", kMaxHeaderDepth));
+  }
   const Json entries = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!entries.is_object()) {
     reject_header(file, "its header is not valid JSON");

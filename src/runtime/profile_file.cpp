@@ -4,6 +4,7 @@
 
 #include "core/text.hpp"
 #include "data/file.hpp"
+#include "data/json_depth.hpp"
 #include "plan/profile.hpp"
 
 namespace millrace {
@@ -109,16 +110,13 @@ planning::ProfileData profile_from(const Json& json) {
 Profile Profile::load(const std::string& path) {
   const data::InputFile file(path);
   std::string cause = fmt::format("it is larger than {}", core::format_bytes(kMostProfileBytes));
-  const auto shallow = [](int depth, Json::parse_event_t /*event*/, Json& /*parsed*/) {
-    if (depth > kMostProfileDepth) {
-      core::fail<DataError>("it is nested too deeply");
-    }
-    return true;
-  };
   try {
     if (file.size() <= kMostProfileBytes) {
-      return Profile(std::make_shared<planning::ProfileData>(
-          profile_from(Json::parse(file.head(file.size()), shallow))));
+      const std::string text = file.head(file.size());
+      if (data::json_depth(text) > kMostProfileDepth) {
+        core::fail<DataError>("it is nested too deeply");
+      }
+      return Profile(std::make_shared<planning::ProfileData>(profile_from(Json::parse(text))));
     }
   } catch (const Json::exception& error) {
     cause = std::string(error.what()).substr(0, 200);

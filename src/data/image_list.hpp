@@ -1,0 +1,50 @@
+#pragma once
+
+// Which files a folder of images holds, in the order of torchvision's ImageFolder.
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace millrace::data {
+
+/// Paths and labels, in 16 bytes for each image and those of its file's name.
+class ImageList {
+ public:
+  /// Adds the images in a folder and in all below it, and returns their number.
+  std::int64_t add_tree(const std::filesystem::path& folder, std::int64_t label);
+
+  [[nodiscard]] std::int64_t size() const { return std::ssize(images_); }
+  [[nodiscard]] std::string path(std::int64_t row) const;
+  [[nodiscard]] std::int64_t label(std::int64_t row) const {
+    return folders_[images_[row].folder].label;
+  }
+
+ private:
+  struct Folder {
+    std::filesystem::path path;
+    std::int64_t label = 0;
+  };
+  struct Image {
+    std::size_t folder = 0;
+    std::size_t name = 0;  ///< Where it starts in `names_`.
+  };
+
+  std::vector<Folder> folders_;
+  std::vector<Image> images_;
+  std::string names_;  ///< Each ends with a zero.
+};
+
+/// Whether the folder itself, and not one below it, holds an image.
+bool holds_images(const std::filesystem::path& folder);
+
+/// The folders that hold the folders of the classes.
+struct SplitFolders {
+  std::filesystem::path train;
+  std::filesystem::path test;  ///< Empty if there is none.
+};
+
+SplitFolders find_splits(const std::filesystem::path& root);
+
+}  // namespace millrace::data
