@@ -36,6 +36,7 @@ if(MILLRACE_HAS_CUDA)
 endif()
 add_subdirectory(src/backend/mpi)
 add_subdirectory(src/backend)
+add_subdirectory(src/runtime/check)
 add_subdirectory(src/runtime/scaling)
 add_subdirectory(src/runtime/selftest)
 
@@ -44,7 +45,7 @@ add_subdirectory(src/runtime/selftest)
 add_library(millrace_host INTERFACE)
 target_link_libraries(millrace_host INTERFACE
   millrace_report millrace_runtime millrace_data millrace_backend millrace_scaling
-  millrace_selftest)
+  millrace_selftest millrace_layer_check)
 
 add_library(millrace INTERFACE)
 add_library(millrace::millrace ALIAS millrace)

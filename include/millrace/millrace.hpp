@@ -7,6 +7,7 @@
 #include <millrace/device.hpp>
 #include <millrace/ensemble.hpp>
 #include <millrace/error.hpp>
+#include <millrace/layer.hpp>
 #include <millrace/model.hpp>
 #include <millrace/models.hpp>
 #include <millrace/monitor.hpp>

@@ -32,8 +32,9 @@ class BatchNorm final : public Layer {
     signature.statistics = {vector_state("running_mean", channels_, zero),
                             vector_state("running_var", channels_, one)};
     signature.saved = {per_channel, per_channel};
-    signature.backward_reads_input = true;
-    signature.backward_reads_output = residual && relu;
+    signature.counts_batches = true;
+    signature.input_gradient_reads.inputs = 1;
+    signature.input_gradient_reads.output = residual && relu;
     signature.takes_two_terms = true;
     signature.fewest_rows = positions_ == 1 ? 2 : 1;
     // Each direction first reduces and then applies, so it reads x (and the gradient) again.

@@ -9,7 +9,7 @@ class Sum final : public Layer {
   Sum(const Shape& input, int inputs, bool relu) : elements_(element_count(input)), relu_(relu) {
     Signature& signature = declare();
     signature.output = input;
-    signature.backward_reads_output = relu;
+    signature.input_gradient_reads.output = relu;
     signature.takes_two_terms = true;
     const auto elements = static_cast<double>(elements_);
     signature.cost(PassKind::forward) = {elements};

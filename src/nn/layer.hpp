@@ -7,6 +7,13 @@
 
 #include "core/ops.hpp"
 
+namespace millrace {
+struct DeviceInfo;
+namespace core {
+class Stream;
+}
+}  // namespace millrace
+
 namespace millrace::nn {
 
 enum class PassKind : std::uint8_t { forward, input_gradient, weight_gradient };
@@ -30,10 +37,34 @@ struct StateSpec {
 /// One value per channel.
 StateSpec vector_state(std::string name, std::int64_t size, Initialiser initialiser);
 
-/// A tensor that the forward pass writes for the backward pass alone.
+/// A tensor that the forward pass writes for the backward pass alone, or a pass's workspace.
 struct SavedSpec {
   std::int64_t row_bytes = 0;
   std::int64_t fixed_bytes = 0;
+  bool activations = false;  ///< It has the activation type, and the sizes are those in fp32.
+
+  [[nodiscard]] SavedSpec in(Precision precision) const {
+    const int shrink = activations && precision == Precision::bf16 ? 2 : 1;
+    return {row_bytes / shrink, fixed_bytes / shrink};
+  }
+  [[nodiscard]] std::int64_t bytes(std::int64_t rows) const {
+    return fixed_bytes + rows * row_bytes;
+  }
+};
+
+/// What a gradient pass reads beside the output's gradient.
+struct Reads {
+  std::size_t inputs = 0;  ///< That many, from the first.
+  bool output = false;
+  bool saved = false;
+  bool key = false;
+};
+
+struct Runs {
+  bool on_cpu = true;
+  bool on_gpu = true;
+  bool in_bf16 = true;
+  bool in_graphs = true;
 };
 
 /// What a pass costs per row, beyond moving each of its operands once.
@@ -48,15 +79,20 @@ struct Signature {
   std::vector<StateSpec> parameters;
   std::vector<StateSpec> statistics;
   std::vector<SavedSpec> saved;
-  /// The input-gradient pass reads the output's gradient, the saved tensors, and these.
-  bool backward_reads_input = false;  ///< The first input.
-  bool backward_reads_output = false;
-  /// The weight-gradient pass reads the first input and the output's gradient. A layer that has
-  /// parameters but no such pass adds their gradients in the input-gradient pass.
+  bool always_saves = false;    ///< It gets the saved tensors also when evaluating.
+  bool counts_batches = false;  ///< Its state has PyTorch's num_batches_tracked.
+  SavedSpec workspace;          ///< Of a user's layer. The primitives know their own needs.
+  Reads input_gradient_reads{.saved = true};
+  Reads weight_gradient_reads{.inputs = 1};
+  /// A layer that has parameters but no weight-gradient pass adds their gradients in the
+  /// input-gradient pass.
   bool has_weight_pass = false;
   bool takes_two_terms = false;  ///< See core::Terms.
   bool random = false;
   std::int64_t fewest_rows = 1;  ///< In a training micro-batch.
+  std::int64_t least_label = 0;  ///< This and the next bound a loss's labels.
+  std::int64_t classes = 0;
+  Runs runs;
   std::array<PassCost, 3> costs{};
 
   [[nodiscard]] PassCost& cost(PassKind pass) { return costs[static_cast<std::size_t>(pass)]; }
@@ -81,6 +117,11 @@ struct Pass {
   std::vector<float*> gradients;
   std::vector<float*> statistics;
   const core::RandomKey* key = nullptr;
+  // A user's layer has these in place of `ops`.
+  const DeviceInfo* device = nullptr;
+  core::Stream* stream = nullptr;
+  Precision precision = Precision::fp32;
+  void* workspace = nullptr;
 };
 
 /// Immutable, so that every replica and micro-batch can share it.

@@ -38,7 +38,7 @@ LayerPointer make_input(const Shape& shape, std::int64_t stored_channels,
 LayerPointer make_flatten(const Shape& input);
 LayerPointer make_concat(const std::vector<Shape>& parts);
 
-enum class LossKind : std::uint8_t { cross_entropy, mse };
+enum class LossKind : std::uint8_t { cross_entropy, mse, custom };
 
 /// Its inputs are the prediction and the target, and its output is a core::RowScore. Its forward
 /// pass also writes the prediction's gradient, which frees the target's buffer for the next upload.

@@ -25,6 +25,7 @@ class Loss final : public Layer {
     row_.positions = positions_of(prediction);
     row_.outputs = prediction.back();
     row_.weight = weight;
+    declare().classes = prediction.back();
     declare().cost(PassKind::forward) = {20 * static_cast<double>(element_count(prediction))};
   }
 

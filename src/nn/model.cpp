@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "core/text.hpp"
-#include "nn/network.hpp"
+#include "nn/custom.hpp"
+#include "nn/state.hpp"
 
 namespace millrace {
 namespace {
@@ -49,6 +50,32 @@ void require_sizes(const Shape& shape) {
   }
 }
 
+std::vector<std::string> tensor_names(const Node& node) {
+  std::vector<std::string> names;
+  for (const auto* specs : {&node.signature().parameters, &node.signature().statistics}) {
+    for (const nn::StateSpec& spec : *specs) {
+      names.push_back(nn::state_name(node, spec));
+    }
+  }
+  return names;
+}
+
+/// "fc.weight" in a user's layer "block" would clash with "weight" in "block.fc".
+void require_own_tensor_names(const Network& network, const Node& node) {
+  for (const Node& other : network.nodes) {
+    const bool nested = node.name.starts_with(other.name) || other.name.starts_with(node.name);
+    if (!nested || !node.layer || !other.layer) {
+      continue;
+    }
+    const std::vector<std::string> taken = tensor_names(other);
+    for (const std::string& name : tensor_names(node)) {
+      if (std::find(taken.begin(), taken.end(), name) != taken.end()) {
+        core::fail("'{}' already has a tensor named '{}'; rename one of them", other.name, name);
+      }
+    }
+  }
+}
+
 /// Appends the node that `build` fills in, and puts its name into any error.
 template <typename Build>
 Value append(Network& network, const std::string& name, NodeKind kind,
@@ -64,6 +91,7 @@ Value append(Network& network, const std::string& name, NodeKind kind,
     }
     build(node);
     require_sizes(node.shape());
+    require_own_tensor_names(network, node);
   } catch (const InvalidArgument& error) {
     core::fail("{} '{}': {}", node.is_field() ? "field" : "layer", name, error.what());
   }
@@ -84,21 +112,34 @@ Value append_layer(Network& network, const std::string& name, Value x, Make make
   });
 }
 
+std::vector<Shape> operands(const Network& network, const std::vector<Value>& values) {
+  std::vector<Shape> shapes;
+  shapes.reserve(values.size());
+  for (const Value value : values) {
+    shapes.push_back(operand(network, value));
+  }
+  return shapes;
+}
+
 Value append_target(Network& network, const Field& field) {
   return append(network, field.name, NodeKind::target, {}, [&](Node& node) { node.field = field; });
 }
 
 void append_loss(Network& network, nn::LossKind kind, Value prediction, Value target,
-                 float weight) {
+                 float weight, std::shared_ptr<const Loss> custom = nullptr) {
+  constexpr std::array kNames{"cross_entropy", "mse", "loss"};
   const std::string name =
-      fmt::format("{}({})", kind == nn::LossKind::mse ? "mse" : "cross_entropy",
+      fmt::format("{}({})", kNames[static_cast<std::size_t>(kind)],
                   network.indices(NodeKind::loss).size());
   append(network, name, NodeKind::loss, {prediction, target}, [&](Node& node) {
     const Node& wanted = node_of(network, target);
     if (wanted.kind != NodeKind::target) {
       core::fail("'{}' is no target; declare one with Model::labels or Model::target", wanted.name);
     }
-    node.layer = nn::make_loss(kind, result(network, prediction), wanted.field, weight);
+    const Shape& shape = result(network, prediction);
+    node.layer = kind == nn::LossKind::custom
+                     ? nn::make_custom_loss(name, std::move(custom), shape, wanted.field, weight)
+                     : nn::make_loss(kind, shape, wanted.field, weight);
     node.loss_weight = weight;
     node.loss_kind = kind;
   });
@@ -196,18 +237,21 @@ Value Model::dropout(const std::string& name, Value x, float probability) {
 
 Value Model::concat(const std::string& name, const std::vector<Value>& parts) {
   return append(*network_, name, NodeKind::layer, parts, [&](Node& node) {
-    std::vector<Shape> shapes;
-    shapes.reserve(parts.size());
-    for (const Value part : parts) {
-      shapes.push_back(operand(*network_, part));
-    }
-    node.layer = nn::make_concat(shapes);
+    node.layer = nn::make_concat(operands(*network_, parts));
   });
 }
 
 Value Model::upsample(const std::string& name, Value x, Size2d factor) {
   return append_layer(*network_, name, x,
                       [&](const Shape& in) { return nn::make_upsample(in, factor); });
+}
+
+Value Model::layer(const std::string& name, std::shared_ptr<const Layer> layer,
+                   const std::vector<Value>& inputs) {
+  const auto id = static_cast<std::uint32_t>(network_->size());
+  return append(*network_, name, NodeKind::layer, inputs, [&](Node& node) {
+    node.layer = nn::make_custom_layer(name, std::move(layer), operands(*network_, inputs), id);
+  });
 }
 
 void Model::output(const std::string& name, Value x) {
@@ -225,6 +269,10 @@ void Model::cross_entropy(Value logits, Value labels, float weight) {
 
 void Model::mse(Value prediction, Value target, float weight) {
   append_loss(*network_, nn::LossKind::mse, prediction, target, weight);
+}
+
+void Model::loss(std::shared_ptr<const Loss> loss, Value prediction, Value target, float weight) {
+  append_loss(*network_, nn::LossKind::custom, prediction, target, weight, std::move(loss));
 }
 
 Shape Model::shape(Value value) const {

@@ -17,8 +17,9 @@ namespace {
 template <typename Visit>
 void for_each_element(const StateSpec& spec, Visit visit) {
   constexpr std::size_t kRank = 4;
-  Shape sizes = spec.shape;
-  Shape strides = spec.strides;
+  const bool flat = spec.shape.size() > kRank;  // Only a user's layer has such, and they are dense.
+  Shape sizes = flat ? Shape{spec.stored} : spec.shape;
+  Shape strides = flat ? Shape{1} : spec.strides;
   sizes.insert(sizes.begin(), kRank - sizes.size(), 1);
   strides.insert(strides.begin(), kRank - strides.size(), 0);
   std::int64_t position = 0;
@@ -102,7 +103,7 @@ TensorMap initial_state(const Network& network, std::uint64_t seed) {
     }
     Tensor& tensor = state[name] = Tensor(DType::float32, spec.shape);
     draw(spec.initialiser, key, tensor.values<float>());
-    if (!node.signature().statistics.empty()) {
+    if (node.signature().counts_batches) {
       state[counter_name(node)] = Tensor(DType::int64, {});
     }
   });
@@ -116,7 +117,7 @@ void require_state_fits(const Network& network, const TensorMap& state) {
   for_each_state(network, [&](const Node& node, const StateSpec& spec) {
     const std::string name = state_name(node, spec);
     known.insert(name);
-    if (!node.signature().statistics.empty()) {
+    if (node.signature().counts_batches) {
       known.insert(counter_name(node));
     }
     const auto found = state.find(name);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 
 namespace millrace::planning {
 namespace {
@@ -104,10 +105,16 @@ class Generator {
     code_[stage].downloads.push_back({node, buffer});
   }
 
-  [[nodiscard]] bool backward_reads_input(int node) const {
+  /// What either of a node's gradient passes reads.
+  [[nodiscard]] nn::Reads backward_reads(int node) const {
+    if (nodes_[node].kind != NodeKind::layer || !nodes_[node].needs_gradient) {
+      return {};
+    }
     const nn::Signature& signature = nodes_[node].signature();
-    return nodes_[node].needs_gradient &&
-           (signature.backward_reads_input || nodes_[node].runs_weight_pass());
+    const nn::Reads& first = signature.input_gradient_reads;
+    const nn::Reads& second = nodes_[node].runs_weight_pass() ? signature.weight_gradient_reads : first;
+    return {std::max(first.inputs, second.inputs), first.output || second.output,
+            !signature.saved.empty() && (first.saved || second.saved)};
   }
 
   /// The port that receives a value is filled again while the stage runs a backward pass, so what
@@ -119,7 +126,8 @@ class Generator {
     const int port = new_value(stage, node, true);
     code_[stage].receives.push_back({node, from, source, stage, port});
     const auto keeps = [&](int member) {
-      return nodes_[member].inputs[0] == node && backward_reads_input(member);
+      const auto read = std::span(nodes_[member].inputs).first(backward_reads(member).inputs);
+      return std::find(read.begin(), read.end(), node) != read.end();
     };
     const bool kept =
         options_.recompute || std::any_of(members_[stage].begin(), members_[stage].end(), keeps);
@@ -153,9 +161,10 @@ class Generator {
       step.inputs.push_back(value(stage, input));
     }
     step.output = values_[stage][node] = new_value(stage, node);
-    for (const nn::SavedSpec& saved : signature.saved) {
+    for (const nn::SavedSpec& spec : signature.saved) {
+      const nn::SavedSpec saved = spec.in(options_.precision);
       step.saved.push_back(
-          options_.training ? new_buffer(stage, {saved.row_bytes, saved.fixed_bytes}) : kNone);
+          options_.training || signature.always_saves ? new_buffer(stage, {saved.row_bytes, saved.fixed_bytes}) : kNone);
     }
     saved_[node] = step.saved;
     if (signature.random && options_.training) {
@@ -189,13 +198,10 @@ class Generator {
     const std::vector<int>& members = members_[stage];
     for (auto member = members.rbegin(); member != members.rend(); ++member) {
       const Node& node = nodes_[*member];
-      if (node.needs_gradient &&
-          (node.signature().backward_reads_output || !node.signature().saved.empty())) {
-        needed[*member] = true;
-      }
-      needed[node.inputs[0]] = needed[node.inputs[0]] || backward_reads_input(*member);
-      for (const int input : node.inputs) {
-        needed[input] = needed[input] || needed[*member];
+      const nn::Reads reads = backward_reads(*member);
+      needed[*member] = needed[*member] || reads.output || reads.saved;
+      for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+        needed[node.inputs[i]] = needed[node.inputs[i]] || needed[*member] || i < reads.inputs;
       }
     }
     for (const int node : members) {
@@ -216,33 +222,39 @@ class Generator {
     }
   }
 
+  Step gradient_step(int stage, int node, StepKind kind, const nn::Reads& reads) {
+    const std::vector<Term>& terms = terms_[node];
+    Step step{.kind = kind,
+              .node = node,
+              .inputs = std::vector<int>(nodes_[node].inputs.size(), kNone),
+              .output = reads.output ? values_[stage].at(node) : kNone,
+              .saved = reads.saved ? saved_[node] : std::vector<int>(),
+              .terms = {terms[0].buffer, terms.size() > 1 ? terms[1].buffer : kNone},
+              .key = reads.key ? upload(stage, kNone) : kNone};
+    for (std::size_t i = 0; i < reads.inputs; ++i) {
+      step.inputs[i] = values_[stage].at(nodes_[node].inputs[i]);
+    }
+    return step;
+  }
+
   void backward_steps(int stage, int node) {
     const nn::Signature& signature = nodes_[node].signature();
-    const std::vector<Term>& terms = terms_[node];
-    fold(stage, node, terms.size(), signature.takes_two_terms ? 2 : 1);
-    const std::array<int, 2> gradient{terms[0].buffer, terms.size() > 1 ? terms[1].buffer : kNone};
-    const auto input = [&] { return values_[stage].at(nodes_[node].inputs[0]); };
+    fold(stage, node, terms_[node].size(), signature.takes_two_terms ? 2 : 1);
 
     const std::vector<int>& wanted = input_gradients_[node];
-    if (!signature.has_weight_pass || wanted[0] != kNone) {
-      code_[stage]
-          .steps(Phase::backward)
-          .push_back({.kind = StepKind::input_gradient,
-                      .node = node,
-                      .inputs = {signature.backward_reads_input ? input() : kNone},
-                      .output = signature.backward_reads_output ? values_[stage].at(node) : kNone,
-                      .saved = saved_[node],
-                      .terms = gradient,
-                      .input_gradients = wanted});
+    if (!signature.has_weight_pass ||
+        std::count(wanted.begin(), wanted.end(), kNone) < std::ssize(wanted)) {
+      Step step =
+          gradient_step(stage, node, StepKind::input_gradient, signature.input_gradient_reads);
+      step.input_gradients = wanted;
+      code_[stage].steps(Phase::backward).push_back(std::move(step));
     }
     if (nodes_[node].runs_weight_pass()) {
       const bool split = !options_.split.empty() && options_.split[stage];
       code_[stage]
           .steps(split ? Phase::weights : Phase::backward)
-          .push_back({.kind = StepKind::weight_gradient,
-                      .node = node,
-                      .inputs = {input()},
-                      .terms = gradient});
+          .push_back(gradient_step(stage, node, StepKind::weight_gradient,
+                                   signature.weight_gradient_reads));
     }
   }
 
@@ -294,7 +306,7 @@ std::vector<int> Step::reads() const {
   std::vector<int> list;
   append_buffers(list, inputs);
   append_buffers(list, {terms[0], terms[1], key});
-  if (kind == StepKind::input_gradient) {
+  if (kind == StepKind::input_gradient || kind == StepKind::weight_gradient) {
     append_buffers(list, saved);
     append_buffers(list, {output});
   }

@@ -67,11 +67,19 @@ void place_parameters(Program& program) {
 /// Refuses, in floating point, what would overflow the integer arithmetic that follows.
 void require_countable(const Program& program) {
   double elements = 0;
+  const auto count = [&](const nn::SavedSpec& spec) {
+    elements += static_cast<double>(spec.row_bytes) / sizeof(float) *
+                static_cast<double>(program.options.batch);
+  };
   for (const nn::Node& node : program.network.nodes) {
     elements += static_cast<double>(element_count(node.shape())) *
                 static_cast<double>(program.options.batch);
     for (std::size_t i = 0; node.layer && i < node.signature().parameters.size(); ++i) {
       elements += static_cast<double>(node.signature().parameters[i].stored);
+    }
+    if (node.layer) {
+      count(node.signature().workspace);
+      std::for_each(node.signature().saved.begin(), node.signature().saved.end(), count);
     }
   }
   if (elements * sizeof(float) > kMostPlannedBytes) {
@@ -84,8 +92,13 @@ void require_countable(const Program& program) {
 void size_workspace(Program& program) {
   std::int64_t largest_value = 0;
   std::int64_t largest_filter = 0;
+  std::int64_t declared = 0;
   for (const nn::Node& node : program.network.nodes) {
     largest_value = std::max(largest_value, element_count(node.shape()) * program.largest_rows());
+    if (node.layer) {
+      const nn::SavedSpec own = node.signature().workspace.in(program.options.precision);
+      declared = std::max(declared, own.bytes(program.largest_rows()));
+    }
     if (std::holds_alternative<Conv2dOptions>(node.recipe)) {
       largest_filter = std::max(largest_filter, padded_elements(node.signature().parameters[0]));
     }
@@ -96,8 +109,9 @@ void size_workspace(Program& program) {
   if (bytes == 0) {
     bytes = filter_bytes + std::clamp(4 * (largest_value * element + filter_bytes),
                                       core::kMinimumWorkspace, kMostEngineWorkspace);
+    bytes = std::max(bytes, declared);
   }
-  const std::int64_t least = filter_bytes + core::kMinimumWorkspace;
+  const std::int64_t least = std::max(declared, filter_bytes + core::kMinimumWorkspace);
   if (bytes < least || static_cast<double>(bytes) > kMostPlannedBytes) {
     core::fail("a workspace of {} bytes does not suit this model; give {} or somewhat more", bytes,
                core::format_bytes(core::round_up(least, 1 << 20)));

@@ -1,5 +1,6 @@
 #include <millrace/plan.hpp>
 
+#include "nn/custom.hpp"
 #include "plan/lowering.hpp"
 #include "plan/request.hpp"
 #include "plan/verify.hpp"
@@ -28,6 +29,7 @@ void cut(Program& program) {
 }  // namespace
 
 Plan plan(const Model& model, const PlanOptions& options) {
+  nn::require_runs_in(model.network(), options.precision);
   auto program = std::make_shared<Program>();
   program->network = nn::fuse(model.network(), options.precision, options.parameter_groups);
   planning::Request request = planning::resolve_request(program->network, options);

@@ -113,7 +113,7 @@ std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
           fmt::format("Using all {} devices as plain replicas", plan.device_count()), reasons);
   const std::vector<nn::Node>& nodes = plan.program().network.nodes;
   const auto normalises = [](const nn::Node& node) {
-    return node.layer && !node.signature().statistics.empty();
+    return node.layer && node.signature().counts_batches;
   };
   if (plan.schedule().micro_batches > 1 && std::any_of(nodes.begin(), nodes.end(), normalises)) {
     reasons.push_back(fmt::format(

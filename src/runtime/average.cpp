@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "core/text.hpp"
+#include "runtime/batch.hpp"
+#include "runtime/pass_rig.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -102,6 +104,19 @@ double mean_squared_error(const std::vector<double>& prediction, std::span<const
   return sum / static_cast<double>(prediction.size());
 }
 
+void add_custom_score(const Machine& machine, int loss, const std::vector<double>& prediction,
+                      const Shape& shape, const Tensor& target, Evaluation& result) {
+  const planning::Program& program = machine.program();
+  const std::vector<core::RowScore> scores = score_on(
+      machine.first_device(), program.options.precision, *program.network.nodes[loss].layer,
+      {prediction.data(), DType::float64, shape}, target.view(), program.largest_rows());
+  Score score;
+  score.add(program.network, loss, reinterpret_cast<const std::byte*>(scores.data()), result.rows);
+  result.loss += score.loss / static_cast<double>(result.rows);
+  result.correct += score.correct;
+  result.total += score.labels;
+}
+
 /// By output: the logarithms of the mean probabilities where it holds logits, else the mean values.
 using Means = std::map<std::string, std::vector<double>>;
 
@@ -132,8 +147,9 @@ TensorMap average_outputs(const nn::Network& network, const std::vector<Evaluati
   return as_outputs(network, means_of(network, members), members[0].outputs);
 }
 
-Evaluation score_average(const nn::Network& network, const std::vector<Evaluation>& members,
+Evaluation score_average(const Machine& machine, const std::vector<Evaluation>& members,
                          const Batch& batch) {
+  const nn::Network& network = machine.program().network;
   const Means means = means_of(network, members);
   Evaluation result{.rows = members[0].rows,
                     .outputs = as_outputs(network, means, members[0].outputs)};
@@ -146,6 +162,10 @@ Evaluation score_average(const nn::Network& network, const std::vector<Evaluatio
     const std::vector<double> prediction =
         loss.loss_kind == nn::LossKind::cross_entropy ? means.at(name) : mean_values(members, name);
     const Tensor target(batch.at(network.nodes[loss.inputs[1]].name));  // A view may be unaligned.
+    if (loss.loss_kind == nn::LossKind::custom) {
+      add_custom_score(machine, index, prediction, result.outputs.at(name).shape(), target, result);
+      continue;
+    }
     result.loss +=
         loss.loss_weight *
         (target.dtype() == DType::int64

@@ -4,7 +4,7 @@
 
 #include <millrace/trainer.hpp>
 
-#include "nn/network.hpp"
+#include "runtime/machine.hpp"
 
 namespace millrace::runtime {
 
@@ -13,8 +13,8 @@ namespace millrace::runtime {
 TensorMap average_outputs(const nn::Network& network, const std::vector<Evaluation>& members);
 
 /// Those outputs, scored against the checked batch that the members saw. Throws InvalidArgument if
-/// a loss reads no output.
-Evaluation score_average(const nn::Network& network, const std::vector<Evaluation>& members,
+/// a loss reads no output. A user's loss runs on the first of the machine's devices.
+Evaluation score_average(const Machine& machine, const std::vector<Evaluation>& members,
                          const Batch& batch);
 
 }  // namespace millrace::runtime

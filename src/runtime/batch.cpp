@@ -34,17 +34,17 @@ const TensorView& checked_field(const Batch& batch, const Field& field) {
   return view;
 }
 
-void check_labels(const std::string& name, const TensorView& view, std::int64_t classes) {
+void check_labels(const std::string& name, const TensorView& view, const nn::Signature& loss) {
   const std::int64_t count = element_count(view.shape);
   for (std::int64_t i = 0; i < count; ++i) {
     std::int64_t label = 0;
     std::memcpy(&label, static_cast<const std::byte*>(view.data) + i * sizeof(label),
                 sizeof(label));
-    if (label < 0 || label >= classes) {
+    if (label < loss.least_label || label >= loss.classes) {
       core::fail<DataError>(
-          "row {} of '{}' holds the label {}, outside the model's classes 0 to {}; correct the "
+          "row {} of '{}' holds the label {}, outside the model's classes {} to {}; correct the "
           "label or give the model more classes",
-          i / (count / view.shape[0]), name, label, classes - 1);
+          i / (count / view.shape[0]), name, label, loss.least_label, loss.classes - 1);
     }
   }
 }
@@ -80,8 +80,7 @@ std::int64_t check_batch(const Machine& machine, const Batch& batch, bool with_t
     } else if (with_targets && node.kind == nn::NodeKind::loss) {
       const Field& target = network.nodes[node.inputs[1]].field;
       if (target.dtype == DType::int64 && batch.at(target.name).residence != Residence::gpu) {
-        check_labels(target.name, batch.at(target.name),
-                     network.nodes[node.inputs[0]].shape().back());
+        check_labels(target.name, batch.at(target.name), node.signature());
       }
     }
   }

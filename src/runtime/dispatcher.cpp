@@ -28,6 +28,17 @@ void Dispatcher::prepare(SegmentKind segment, const Command& command) {
   }
 }
 
+bool Dispatcher::can_capture(SegmentKind segment, const Command& command) const {
+  for (int index = command.first_step; index < command.end_step; ++index) {
+    const Step& step = program_.code(segment, command.stage).steps(command.phase)[index];
+    if (step.kind != StepKind::sum &&
+        !program_.network.nodes[step.node].signature().runs.in_graphs) {
+      return false;
+    }
+  }
+  return true;
+}
+
 void Dispatcher::enqueue(SegmentKind segment, const Command& command) {
   const int device = command.device();
   core::Ops& ops = machine_.ops(device);
@@ -84,6 +95,10 @@ void Dispatcher::enqueue_step(SegmentKind segment, const Command& command, const
   bind(pass_.saved, step.saved);
   bind(pass_.input_gradients, step.input_gradients);
   bind_state(command, step.node);
+  pass_.device = &machine_.device(command.device()).info();
+  pass_.stream = &machine_.stream(command.stream);
+  pass_.precision = program_.options.precision;
+  pass_.workspace = machine_.at(command.device(), program_.layout_of(command.device()).workspace);
   node.layer->run(step.pass(), pass_);
 }
 

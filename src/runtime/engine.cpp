@@ -289,7 +289,7 @@ void Engine::set_weights(const TensorMap& weights) {
   micro_batches_since_set_ = 0;
   for (const int index : program_.graph.groups) {
     const nn::Node& node = program_.network.nodes[index];
-    if (!node.signature().statistics.empty()) {
+    if (node.signature().counts_batches) {
       const auto given = weights.find(nn::counter_name(node));
       const bool usable = given != weights.end() && given->second.dtype() == DType::int64 &&
                           element_count(given->second.shape()) == 1;

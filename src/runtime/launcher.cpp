@@ -67,8 +67,8 @@ Launcher::Launcher(const Machine& machine, Dispatcher dispatcher, bool graphs,
   try {
     capture();
   } catch (const DeviceError& error) {
-    graph_of_ = {};
-    graphs_.clear();
+    pieces_of_ = {};
+    captured_.clear();
     if (on_warning) {
       on_warning(fmt::format("a CUDA graph could not be captured, so kernels launch one by one: {}",
                              error.what()));
@@ -112,32 +112,62 @@ void Launcher::warm_up(const std::vector<Sample>& samples) {
 }
 
 void Launcher::capture() {
-  std::map<RunKey, core::Graph*> captured;
+  std::map<RunKey, const Pieces*> by_key;
   for (int index = 0; index < planning::kSegments; ++index) {
     const auto segment = static_cast<SegmentKind>(index);
     for (const Command& command : machine_.program().segment(segment).commands) {
-      core::Graph*& graph = graph_of_[index].emplace_back();
+      const Pieces*& pieces = pieces_of_[index].emplace_back();
       if (!command.runs_kernels() || !machine_.portion().owns(command.device())) {
         continue;
       }
-      core::Graph*& shared = captured[run_key(segment, command)];
+      const Pieces*& shared = by_key[run_key(segment, command)];
       if (shared == nullptr) {
-        graphs_.push_back(machine_.stream(command.stream).capture([&] {
-          dispatcher_.enqueue(segment, command);
-        }));
-        shared = graphs_.back().get();
+        shared = captured_.emplace_back(std::make_unique<Pieces>(capture(segment, command))).get();
       }
-      graph = shared;
+      pieces = shared;
     }
   }
 }
 
+/// One graph, unless a layer cannot be captured: then one for each run of steps around it.
+Launcher::Pieces Launcher::capture(SegmentKind segment, const Command& command) {
+  Pieces pieces;
+  pieces.push_back({command});
+  Command step = command;
+  bool before = false;
+  for (int index = command.first_step; index < command.end_step; ++index) {
+    step.first_step = index;
+    step.end_step = index + 1;
+    const bool capturable = dispatcher_.can_capture(segment, step);
+    if (index > command.first_step && capturable != before) {
+      pieces.back().command.end_step = index;
+      pieces.push_back({command});
+      pieces.back().command.first_step = index;
+    }
+    before = capturable;
+  }
+  for (Piece& piece : pieces) {
+    if (dispatcher_.can_capture(segment, piece.command)) {
+      piece.graph = machine_.stream(command.stream).capture([&] {
+        dispatcher_.enqueue(segment, piece.command);
+      });
+    }
+  }
+  return pieces;
+}
+
 void Launcher::launch(SegmentKind segment, std::size_t position) {
   const Command& command = machine_.program().segment(segment).commands[position];
-  if (graphs_.empty()) {
+  if (captured_.empty()) {
     dispatcher_.enqueue(segment, command);
-  } else {
-    machine_.stream(command.stream).launch(*graph_of_[static_cast<std::size_t>(segment)][position]);
+    return;
+  }
+  for (const Piece& piece : *pieces_of_[static_cast<std::size_t>(segment)][position]) {
+    if (piece.graph) {
+      machine_.stream(command.stream).launch(*piece.graph);
+    } else {
+      dispatcher_.enqueue(segment, piece.command);
+    }
   }
 }
 

@@ -17,15 +17,23 @@ class Launcher {
   void launch(planning::SegmentKind segment, std::size_t position);
 
  private:
+  /// Some of a command's steps, with their graph if they can be captured.
+  struct Piece {
+    planning::Command command;
+    std::unique_ptr<core::Graph> graph;
+  };
+  using Pieces = std::vector<Piece>;
+
   void reset_state() const;
   void warm_up(const std::vector<Sample>& samples);
   void capture();
+  Pieces capture(planning::SegmentKind segment, const planning::Command& command);
 
   const Machine& machine_;
   Dispatcher dispatcher_;
-  std::vector<std::unique_ptr<core::Graph>> graphs_;
+  std::vector<std::unique_ptr<Pieces>> captured_;
   /// By segment and command. Empty without graphs.
-  std::array<std::vector<core::Graph*>, planning::kSegments> graph_of_;
+  std::array<std::vector<const Pieces*>, planning::kSegments> pieces_of_;
 };
 
 }  // namespace millrace::runtime

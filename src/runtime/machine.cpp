@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/text.hpp"
+#include "nn/custom.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -21,6 +22,7 @@ void require_suitable(const planning::Program& program, const Portion& portion,
         needed, needed < program.device_count() ? " in each process" : "",
         program.devices_per_replica(), portion.replicas(), devices.size());
   }
+  nn::require_runs_on(program.network, devices.info(0));
 }
 
 }  // namespace

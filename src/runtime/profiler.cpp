@@ -88,7 +88,10 @@ class Probe {
     if (traits.needs_warm_up) {
       enqueue_steps();
     }
-    if (traits.graphs) {
+    const auto fits_graph = [&](const Command& step) {
+      return dispatcher_.can_capture(kTraining, step);
+    };
+    if (traits.graphs && std::all_of(series.steps.begin(), series.steps.end(), fits_graph)) {
       series.graph = stream_.capture(enqueue_steps);
     }
   }

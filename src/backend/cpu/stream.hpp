@@ -70,6 +70,7 @@ class Stream final : public core::Stream {
   void copy(core::Device& to, void* destination, core::Device& from, const void* source,
             std::int64_t bytes) override;
   void fill_zero(void* destination, std::int64_t bytes) override;
+  void run_foreign(std::function<void()> pass) override { enqueue(std::move(pass)); }
 
   std::unique_ptr<core::Graph> capture(const std::function<void()>& enqueue) override;
   void launch(core::Graph& graph) override;

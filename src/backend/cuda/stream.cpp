@@ -122,6 +122,20 @@ class CudaStream final : public core::Stream {
     }
   }
 
+  void run_foreign(std::function<void()> pass) override {
+    context_.call("a launch", [&] {
+      // The thread's last error may be the caller's own, or stay behind when the pass throws.
+      static_cast<void>(cudaGetLastError());
+      try {
+        pass();
+      } catch (...) {
+        static_cast<void>(cudaGetLastError());
+        throw;
+      }
+      return cudaGetLastError();
+    });
+  }
+
   std::unique_ptr<core::Graph> capture(const std::function<void()>& enqueue) override {
     const Owned<cudaGraph_t> captured = record_graph(enqueue);
     auto graph = std::make_unique<CudaGraph>();

@@ -23,9 +23,10 @@ Allocation& allocate(std::size_t bytes, bool pinned) {
   const auto content = state.config.execution == Execution::no_kernels
                            ? Mapping::Content::zeros
                            : Mapping::Content::not_a_number;
+  static const bool plain = number_setting("SIMGPU_PLAIN_POINTERS", 0) != 0;
   // The key is known only once the entry exists.
   auto entry = state.allocations.extract(
-      state.allocations.try_emplace(0, bytes, device, pinned, content).first);
+      state.allocations.try_emplace(0, bytes, device, pinned, plain, content).first);
   const Allocation& made = entry.mapped();
   if (made.storage.data() == nullptr || made.data() == nullptr ||
       made.page_slots.data() == nullptr) {

@@ -79,17 +79,19 @@ class Mapping {
 void fill_mapped(std::byte* data, int value, std::size_t bytes);
 
 /// A device pointer is an address that faults, so neither the host nor a kernel can reach the bytes
-/// unseen. They live in `storage`. For pinned memory the two are the same.
+/// unseen. They live in `storage`. For pinned memory, and with
+/// SIMGPU_PLAIN_POINTERS, the two are the same.
 struct Allocation {
-  Allocation(std::size_t bytes, int owner, bool is_pinned, Mapping::Content content)
+  Allocation(std::size_t bytes, int owner, bool is_pinned, bool is_plain, Mapping::Content content)
       : device(owner),
         pinned(is_pinned),
+        plain(is_pinned || is_plain),
         storage(bytes, content),
-        addresses(is_pinned ? 0 : bytes, Mapping::Content::forbidden),
+        addresses(plain ? 0 : bytes, Mapping::Content::forbidden),
         page_slots(2 * (bytes / kPageBytes + 1) * sizeof(std::uint32_t), Mapping::Content::zeros),
         span(Span::of(data(), static_cast<std::int64_t>(bytes))) {}
 
-  [[nodiscard]] std::byte* data() const { return pinned ? storage.data() : addresses.data(); }
+  [[nodiscard]] std::byte* data() const { return plain ? storage.data() : addresses.data(); }
   [[nodiscard]] std::byte* bytes_at(Address address) const {
     return storage.data() + (address - span.begin);
   }
@@ -102,6 +104,7 @@ struct Allocation {
 
   int device;
   bool pinned;
+  bool plain;
   bool portable = false;
   Mapping storage;
   Mapping addresses;

@@ -1,0 +1,123 @@
+// What only a GPU has: graphs, launch errors, bf16 and a current device.
+
+#include <set>
+
+#include "custom/layers.hpp"
+#include "custom/portable.hpp"
+#include "simgpu/simgpu.hpp"
+
+namespace millrace::test {
+namespace {
+
+class OnAGpu : public testing::Test {
+ protected:
+  void SetUp() override { simgpu::reset(); }
+  void TearDown() override {
+    EXPECT_EQ(simgpu::violations(), std::vector<std::string>());
+    EXPECT_EQ(simgpu::counters().live_handles, 0);
+    simgpu::reset();
+  }
+};
+
+void keep_out_of_graphs(LayerDescription& description) {
+  description.support.graphs = false;
+}
+
+TEST_F(OnAGpu, ALayerThatCannotBeCapturedLeavesTheRestInGraphs) {
+  const Model model = custom_model(keep_out_of_graphs);
+  Trainer trainer(plan(model, {.batch = 4}), open_devices("cuda:0"));
+  const simgpu::Counters before = simgpu::counters();
+  trainer.forward_backward(views_of(random_batch(model, 4, 0)));
+  const simgpu::Counters step = simgpu::counters() - before;
+  EXPECT_EQ(step.kernel_launches, 3);  // Its three passes.
+  EXPECT_EQ(step.graph_launches, 4);   // Before and after it, in each direction.
+
+  const PlanOptions options{.stages = 2, .batch = 9, .schedule = "zb-v", .recompute = true};
+  EXPECT_TRUE(same_bits(trained_weights(model, "cuda", options),
+                        trained_weights(custom_model(), "cuda", options)));
+}
+
+TEST_F(OnAGpu, Bf16FollowsFp32AndDoesNotDependOnTheCut) {
+  const Model model = custom_model();
+  const auto gradients = [&](const PlanOptions& options) {
+    Trainer trainer(plan(model, options), OnEachDevice::devices_of("cuda", options.stages));
+    trainer.forward_backward(views_of(random_batch(model, 32, 0)));
+    return trainer.gradients();
+  };
+  PlanOptions options{.stages = 1, .micro_batches = 4, .precision = Precision::bf16};
+  const TensorMap whole = gradients(options);
+  EXPECT_TRUE(all_close(whole, gradients({.stages = 1}), 0.05));
+  options.stages = 3;
+  options.schedule = "zb-h1";
+  options.recompute = true;
+  EXPECT_TRUE(same_bits(gradients(options), whole));
+}
+
+TEST_F(OnAGpu, APassHasItsDeviceCurrentAndTheCallerKeepsItsOwn) {
+  std::set<std::pair<int, int>> seen;
+  const auto hook = [&](const std::string& /*name*/, const LayerPass& pass) {
+    seen.emplace(pass.gpu, simgpu::current_context().value_or(-1));
+  };
+  check_layer(*growth({}, hook), {{2}}, open_devices("cuda:2"), {.probes = 1});
+  EXPECT_EQ(seen, (std::set<std::pair<int, int>>{{-1, -1}, {2, 2}}));  // With the CPU beside it.
+  EXPECT_EQ(simgpu::current_context(), std::nullopt);
+}
+
+TEST_F(OnAGpu, AFailedLaunchThatThePassIgnoresNamesTheLayer) {
+  const Devices gpu = open_devices("cuda:0");
+  simgpu::fail_call(1, "cudaLaunchKernel");
+  EXPECT_ERROR(check_layer(*growth(), {{2}}, gpu), CheckFailure,
+               "layer 'under test' failed in forward on cuda:0", "a launch failed");
+}
+
+TEST_F(OnAGpu, ALayerForTheCpuAloneIsRefused) {
+  const Model model = custom_model([](LayerDescription& own) { own.support = {}; });
+  EXPECT_ERROR(Trainer(plan(model), open_devices("cuda:0")), InvalidArgument, "'grow1'", "cuda:0");
+  EXPECT_EQ(simgpu::counters().allocations, 0);
+}
+
+TEST_F(OnAGpu, CheckLayerComparesWithTheCpuAndWithFp32) {
+  const auto check = [](Mistake mistake) {
+    check_layer(*gate(mistake), {{3}, {3}}, open_devices("cuda:0"));
+  };
+  EXPECT_ERROR(check(Mistake::wrong_on_the_gpu), CheckFailure, "on cuda:0 in fp32, forward differs",
+               "from the same pass on cpu:0");
+  EXPECT_ERROR(check(Mistake::wrong_in_bf16), CheckFailure, "on cuda:0 in bf16, forward differs",
+               "from the same pass on cuda:0 in fp32");
+}
+
+TEST_F(OnAGpu, CheckLayerFindsAPassThatWaitsUnlessItStaysOutOfGraphs) {
+  simgpu::reset({.print_violations = false});
+  const auto wait = [](const std::string& /*name*/, const LayerPass& pass) {
+    if (pass.gpu >= 0) {
+      static_cast<void>(cudaStreamSynchronize(pass.stream));
+    }
+  };
+  const Devices gpu = open_devices("cuda:0");
+  EXPECT_NO_THROW(check_layer(*growth(keep_out_of_graphs, wait), {{2}}, gpu));
+  EXPECT_ERROR(check_layer(*growth({}, wait), {{2}}, gpu), CheckFailure,
+               "forward cannot be captured", "clear support.graphs");
+  EXPECT_FALSE(simgpu::violations().empty());
+}
+
+TEST_F(OnAGpu, CheckLayerFindsAPassThatAGraphReplaysDifferently) {
+  // Stands for work that escapes the capture.
+  struct Escaping final : Layer {
+    LayerDescription describe(const std::vector<Shape>& inputs) const override {
+      return whole->describe(inputs);
+    }
+    void forward(const LayerPass& pass) const override {
+      whole->forward(pass);
+      if (simgpu::counters().captures == 0) {
+        for_each_item(pass, 1, [y = Array(pass, pass.output)](auto i) { y.set(i, y[i] + 1); });
+      }
+    }
+    void input_gradient(const LayerPass& pass) const override { whole->input_gradient(pass); }
+    std::shared_ptr<Layer> whole = own_relu();
+  };
+  EXPECT_ERROR(check_layer(Escaping(), {{2}}, open_devices("cuda:0")), CheckFailure,
+               "other bits in output when a CUDA graph replays it", "pass.stream");
+}
+
+}  // namespace
+}  // namespace millrace::test
