@@ -1,10 +1,13 @@
 cmake_minimum_required(VERSION 3.22)
-project(millrace VERSION 0.1.0 LANGUAGES CXX)
+project(millrace VERSION 0.1.0 LANGUAGES CXX
+  DESCRIPTION "Trains neural networks across GPUs from C++")
 
 option(MILLRACE_CUDA "Build the CUDA backend if the toolkit, cuDNN and NCCL are found" ON)
 option(MILLRACE_REQUIRE_CUDA "Fail if the CUDA backend cannot be built" OFF)
 option(MILLRACE_MPI "Support mpirun and srun if MPI is found" ON)
+option(MILLRACE_PROGRAM "Build the millrace program" ${PROJECT_IS_TOP_LEVEL})
 option(MILLRACE_TESTS "Build the tests and the simulated GPU" ${PROJECT_IS_TOP_LEVEL})
+option(MILLRACE_INSTALL "Take part in cmake --install" ${PROJECT_IS_TOP_LEVEL})
 option(MILLRACE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -14,13 +17,19 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
-list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+# First, because a parent project may have find modules of the same names.
+list(PREPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Targets)
+include(ParentProject) # Sets MILLRACE_FMT.
 include(CudaSupport) # Sets MILLRACE_HAS_CUDA.
 
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json 3 REQUIRED)
+if(NOT TARGET ${MILLRACE_FMT})
+  find_package(fmt REQUIRED)
+endif()
+if(NOT TARGET nlohmann_json::nlohmann_json)
+  find_package(nlohmann_json 3 REQUIRED)
+endif()
 
 add_subdirectory(src/core)
 add_subdirectory(src/nn)
@@ -47,11 +56,22 @@ target_link_libraries(millrace_host INTERFACE
   millrace_report millrace_runtime millrace_data millrace_backend millrace_scaling
   millrace_selftest millrace_layer_check)
 
+# The whole library as archives, for the program and for tests that reach inside it.
 add_library(millrace INTERFACE)
-add_library(millrace::millrace ALIAS millrace)
 target_link_libraries(millrace INTERFACE millrace_host $<TARGET_NAME_IF_EXISTS:millrace_cuda_real>)
 
-add_subdirectory(src/cli)
+include(SharedLibrary) # Defines millrace::millrace, the only target that other projects may link.
+
+if(MILLRACE_PROGRAM OR MILLRACE_TESTS)
+  add_subdirectory(src/cli)
+endif()
+
+if(MILLRACE_INSTALL)
+  include(Install)
+  if(PROJECT_IS_TOP_LEVEL)
+    include(Packages)
+  endif()
+endif()
 
 if(MILLRACE_TESTS)
   enable_testing()

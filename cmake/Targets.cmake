@@ -1,12 +1,6 @@
 # Helpers that give every target of the project the same settings.
 
-# Warnings, include paths and unity batches. The batches keep a full build, and clang-tidy, within
-# minutes on two cores; so names in anonymous namespaces must differ within a target.
-function(millrace_defaults target)
-  target_compile_features(${target} PUBLIC cxx_std_20)
-  target_include_directories(${target}
-    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-    PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
+function(millrace_warnings target)
   set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
   if(MILLRACE_WERROR)
     list(APPEND warnings -Werror)
@@ -15,6 +9,16 @@ function(millrace_defaults target)
     list(APPEND warnings -Wno-restrict) # GCC bug 105329: false reports inside std::string.
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+endfunction()
+
+# Warnings, include paths and unity batches. The batches keep a full build, and clang-tidy, within
+# minutes on two cores; so names in anonymous namespaces must differ within a target.
+function(millrace_defaults target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target}
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+    PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
+  millrace_warnings(${target})
   set_target_properties(${target} PROPERTIES
     CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 endfunction()
@@ -25,6 +29,7 @@ function(millrace_library target)
   add_library(${target} STATIC ${arg_SOURCES})
   millrace_defaults(${target})
   target_link_libraries(${target} PUBLIC ${arg_LINKS})
+  set_property(GLOBAL APPEND PROPERTY MILLRACE_LIBRARIES ${target})
 endfunction()
 
 # Test code is compiled without optimisation, which takes a third of the time.

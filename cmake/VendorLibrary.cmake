@@ -6,6 +6,7 @@ include_guard(GLOBAL)
 # package of the python3 on PATH, whose libraries have only their versioned names.
 function(millrace_find_vendor_library name header library major)
   set(hints ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_TARGET_DIR} $ENV{CONDA_PREFIX})
+  list(PREPEND hints ${${name}_ROOT} $ENV{${name}_ROOT})
   if(CUDAToolkit_BIN_DIR)
     list(APPEND hints ${CUDAToolkit_BIN_DIR}/..)
   endif()
@@ -44,5 +45,9 @@ function(millrace_import_vendor_library target name)
     add_library(${target} SHARED IMPORTED)
     set_target_properties(${target} PROPERTIES
       IMPORTED_LOCATION "${${name}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")
+  elseif(NOT ${name}_FOUND AND ${name}_LIBRARY AND ${name}_INCLUDE_DIR)
+    # Too old. Left in the cache, it would win over the <name>_ROOT that the user sets next.
+    unset(${name}_LIBRARY CACHE)
+    unset(${name}_INCLUDE_DIR CACHE)
   endif()
 endfunction()

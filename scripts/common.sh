@@ -2,7 +2,7 @@
 # What the parts of ./run share. They run in the repository's root.
 
 # shellcheck disable=SC2034 # The other parts use them.
-readonly BUILD=build FASHION_MNIST=/usr/share/datasets/fashion-mnist
+readonly BUILD=build PACKAGE_BUILD=build-package FASHION_MNIST=/usr/share/datasets/fashion-mnist
 
 say() {
   printf '==> %s\n' "$*" >&2

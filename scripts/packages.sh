@@ -14,11 +14,12 @@ packages_of() {
         libopenblas-dev libopenmpi-dev nlohmann-json3-dev openmpi-bin zlib1g-dev
       ;;
     tests)
-      echo iproute2 libbenchmark-dev libdlpack-dev libgmock-dev libgtest-dev python3=python3
+      echo git=git iproute2 libbenchmark-dev libdlpack-dev libgmock-dev libgtest-dev python3=python3
       if has_cuda_toolkit; then
         echo libboost-context-dev
       fi
       ;;
+    package) echo dpkg-dev file=file ;;
     data) echo dataset-fashion-mnist ;;
     lint) echo clang-format=clang-format clang-tidy=clang-tidy shellcheck=shellcheck python3-venv ;;
   esac

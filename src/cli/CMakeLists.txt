@@ -7,7 +7,7 @@ millrace_library(millrace_cli
           interrupt.cpp job.cpp parser.cpp placement.cpp profiling.cpp program.cpp report.cpp
           score.cpp steps.cpp study.cpp sweep_points.cpp text.cpp values.cpp weights_file.cpp
           workload.cpp
-  LINKS millrace_host CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+  LINKS millrace_host CLI11::CLI11 ${MILLRACE_FMT} nlohmann_json::nlohmann_json)
 target_sources(millrace_cli PRIVATE ranks.cpp)
 target_sources(millrace_cli PRIVATE commands/scaling.cpp ensemble.cpp links.cpp scaling_report.cpp)
 target_sources(millrace_cli PRIVATE

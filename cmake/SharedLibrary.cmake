@@ -1,0 +1,21 @@
+# libmillrace.so, linked from the objects of every millrace_library so far.
+#
+# It is shared so that its dependencies are its own business. Whoever links it needs no CUDA
+# compiler and none of their headers, and may bring another fmt or another CUDA runtime.
+
+get_property(objects GLOBAL PROPERTY MILLRACE_LIBRARIES)
+list(TRANSFORM objects REPLACE "(.+)" "$<TARGET_OBJECTS:\\1>")
+add_library(millrace_shared SHARED ${objects})
+add_library(millrace::millrace ALIAS millrace_shared)
+
+target_compile_features(millrace_shared INTERFACE cxx_std_20)
+target_include_directories(millrace_shared
+  INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(millrace_shared PRIVATE millrace)
+
+set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+target_link_options(millrace_shared PRIVATE "LINKER:--version-script=${exports}")
+# Sources stay compatible between minor versions. Binaries do not, because structs gain fields.
+set_target_properties(millrace_shared PROPERTIES
+  OUTPUT_NAME millrace EXPORT_NAME millrace LINKER_LANGUAGE CXX LINK_DEPENDS ${exports}
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
