@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# PyTorch, the outside reference of the full tests.
+# PyTorch, the outside reference of the full tests and the benchmarks.
 
 has_torch() {
   "$1" -c 'import safetensors, torch, torchvision' 2>/dev/null
@@ -14,7 +14,7 @@ find_torch() {
     return
   fi
   if ! has_torch "$folder/bin/python"; then
-    has_command micromamba || die "the full tests need PyTorch. Install micromamba, or set
+    has_command micromamba || die "this needs PyTorch. Install micromamba, or set
 MILLRACE_TORCH_PYTHON to a Python that has torch, torchvision and safetensors."
     show_and_run micromamba create --yes --prefix "$folder" --override-channels \
       --channel conda-forge pytorch-cpu 'torchvision=*=cpu*' safetensors huggingface_hub

@@ -10,7 +10,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from parts import REAL, SIMULATED, TORCH_STEP
+from parts import COMPARE, REAL, SIMULATED
 
 ROOT = Path(__file__).resolve().parents[2]
 MOST_BYTES = 60 << 20
@@ -53,7 +53,7 @@ def stage(build: Path, simulated: bool, folder: Path) -> list[Path]:
     for packed, source in files.items():
         packed.parent.mkdir(exist_ok=True)
         subprocess.run(["strip", "--strip-unneeded", "-o", packed, source], check=True)
-    for script in (TORCH_STEP, *Path(__file__).resolve().parent.glob("*.py")):
+    for script in (*COMPARE.parent.glob("*.py"), *Path(__file__).resolve().parent.glob("*.py")):
         copy = folder / script.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(script, copy)

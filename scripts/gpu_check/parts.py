@@ -4,14 +4,16 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import surroundings
 from runner import Part, PartFailure
 
-TORCH_STEP = Path(__file__).resolve().parents[2] / "bench/torch_step.py"
+COMPARE = Path(__file__).resolve().parents[2] / "bench/compare/compare.py"
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,18 @@ def judge_kernels(outputs: Sequence[str]) -> str:
     return f"{outputs[0].count('/manual_time')} results checked, then timed"
 
 
+def row_summary(row: Mapping[str, Any]) -> str:
+    if row["verdict"] == "rehearsed":
+        return f"{row['name']}: rehearsed"
+    ratio = row["ratio"] and f"a ratio of {row['ratio']:.2f} for a target of {row['target']}"
+    return f"{row['name']}: {', '.join(filter(None, (row['ours'], ratio, row['verdict'])))}"
+
+
 class Check:
     def __init__(self, folder: Path, simulated: bool, scratch: Path) -> None:
         self.folder = folder
         self.simulated = simulated
+        self.scratch = scratch
         self.programs = SIMULATED if simulated else REAL
         self.python = surroundings.torch_python()
         self.gpus: list[str] = []  # The usable ones, once the part `devices` has run.
@@ -107,16 +117,15 @@ class Check:
             self.suite("runtime-suite", self.programs.runtime_suite, "*.Clipping*:Replicas.*"),
             self.pipeline(gpus),
             self.suite("two-nccl-processes", self.programs.nccl_pair, "*"),
-            *(self.our_step(gpus[0], batch, "") for batch in (256, 8)),
-            *(self.torch_step(gpus[0], batch, compiled=False) for batch in (256, 8)),
+            self.comparison("bench-eager", 200, "gpu-eager|gpu-small"),
             self.kernels(gpus[0]),
             *self.sanitizers(gpus),
-            *(self.our_step(gpus[0], batch, "autotune") for batch in (256, 8)),
-            *(self.torch_step(gpus[0], batch, compiled=True) for batch in (256, 8)),
+            self.comparison("bench-two-gpus", 90, "gpu-stages|gpu-replicas", "--no-search"),
+            self.compiled(),
+            self.comparison("bench-kernels", 90, "gpu-kernels"),
         ]
         for part in rest:
-            if part.commands[0][0] != self.python:
-                part.environment = self.environment
+            part.environment = part.environment or self.environment
             if not self.gpus:
                 part.obstacle = "no usable GPU was found"
         return rest
@@ -175,42 +184,23 @@ class Check:
             )
         return parts
 
-    def step_flags(self, batch: int) -> str:
-        if self.simulated:
-            return "--model cnn --image-size 8 --channels 3 --classes 10 --batch 4 --steps 2"
-        return f"--model resnet50 --image-size 224 --classes 1000 --batch {batch} --steps 30"
+    def comparison(self, name: str, limit: float, rows: str, *flags: str) -> Part:
+        """One round of some rows of `./run bench`."""
+        output = self.scratch / f"{name}.json"
+        command = [sys.executable, "-B", str(COMPARE), "--programs", str(self.folder), *flags]
+        command += ["--rows", rows, "--rounds", "1", "--output", str(output)]
+        command += self.simulated * ["--simulated"]
+        environment = dict(self.environment)
+        if path := environment.pop("LD_LIBRARY_PATH", ""):  # PyTorch keeps its own libraries.
+            command += ["--library-path", path]
 
-    def judge_step(self, outputs: Sequence[str]) -> str:
-        result = json.loads(outputs[0])
-        seconds = result["step_seconds"]
-        rate = result["settings"]["batch"] / seconds
-        if self.simulated:
-            return "a tiny network was stepped; its time means nothing"
-        return f"ResNet-50, 224 px, {self.precision}: {1e3 * seconds:.2f} ms, {rate:.0f} images/s"
+        def judge(_: Sequence[str]) -> str:
+            return "; ".join(map(row_summary, json.loads(output.read_text())["rows"]))
 
-    def our_step(self, gpu: str, batch: int, option: str) -> Part:
-        command = self.millrace(
-            f"bench {self.step_flags(batch)} --micro-batches 1 --precision {self.precision} "
-            f"--warmup 5 --devices {gpu} --json {option and '--' + option}"
-        )
-        name = f"millrace-{option or 'default'}-{batch}"
-        return Part(name, 45, [command], self.judge_step)
+        return Part(name, limit, [command], judge, environment=environment)
 
-    def torch_step(self, gpu: str, batch: int, compiled: bool) -> Part:
-        flags = (
-            f"{self.step_flags(batch)} --precision {self.precision} --warm-up 5 "
-            f"--device {'cpu' if self.simulated else gpu} {compiled * '--compile'}"
-        )
-        part = Part(
-            f"pytorch-{'compiled' if compiled else 'eager'}-{batch}",
-            150 if compiled else 60,
-            [[self.python, str(TORCH_STEP), *flags.split()]],
-            self.judge_step,
-        )
-        if not surroundings.has_torch(self.python):
-            part.obstacle = f"{self.python} lacks torch or torchvision; set MILLRACE_TORCH_PYTHON"
-        elif compiled and self.simulated:
-            part.obstacle = "compiling takes too long for a rehearsal"
-        elif compiled and not surroundings.has_c_compiler():
+    def compiled(self) -> Part:
+        part = self.comparison("bench-compiled", 200, "gpu-compiled", "--no-search")
+        if not self.simulated and not surroundings.has_c_compiler():
             part.obstacle = "torch.compile needs a C compiler"
         return part

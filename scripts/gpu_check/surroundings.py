@@ -1,23 +1,18 @@
 """Finds what the check needs on the machine: NVIDIA's libraries and tools, and PyTorch."""
 
-import functools
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-# Importing PyTorch takes seconds, so these only look for it.
+# Importing PyTorch takes seconds, so this only looks for it.
 FIND_LIBRARIES = """
 import importlib.util, pathlib
 spec = importlib.util.find_spec("nvidia")
 for root in spec.submodule_search_locations if spec else ():
     for folder in sorted(pathlib.Path(root).glob("*/lib")):
         print(folder)
-"""
-FIND_TORCH = """
-import importlib.util
-print(all(importlib.util.find_spec(name) for name in ("torch", "torchvision")))
 """
 
 
@@ -30,11 +25,6 @@ def ask(python: str, script: str) -> list[str]:
 
 def torch_python() -> str:
     return os.environ.get("MILLRACE_TORCH_PYTHON") or sys.executable
-
-
-@functools.cache
-def has_torch(python: str) -> bool:
-    return ask(python, FIND_TORCH) == ["True"]
 
 
 def toolkit() -> Path:

@@ -93,6 +93,7 @@ Report job_report(const Job& job) {
   Report report;
   report.json["settings"] = settings;
   report.json["hardware"] = hardware;
+  report.json["parameters"] = job.model.parameter_count();
   for (const DeviceMemory& memory : job.plan.memory()) {
     report.json["device_bytes"].push_back(memory.total());
   }

@@ -14,6 +14,7 @@ sys.path.insert(0, str(SCRIPTS))
 from runner import FAILED, SKIPPED, Part, run_part  # noqa: E402
 
 GPU = {"name": "cuda:0", "description": "Card", "precisions": ["fp32", "bf16"], "problem": None}
+CPU = {"name": "cpu:0", "description": "Chip", "threads": 1, "problem": None}
 
 
 class GpuCheck(unittest.TestCase):
@@ -21,6 +22,7 @@ class GpuCheck(unittest.TestCase):
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
         self.folder = Path(scratch.name)
+        self.torch_python = ""
 
     def script(self, path: str, body: str) -> None:
         file = self.folder / path
@@ -29,13 +31,15 @@ class GpuCheck(unittest.TestCase):
         file.chmod(0o755)
 
     def millrace(self, otherwise: str, gpus: int = 1) -> None:
-        devices = json.dumps({"hardware": {"devices": [GPU] * gpus}})
+        hardware = {"devices": [*[GPU] * gpus, CPU], "simulated": False}
+        devices = json.dumps({"version": "1", "hardware": hardware})
         self.script("bin/millrace", f"[ $1 = devices ] && echo '{devices}' && exit\n{otherwise}")
 
     def check(self, only: str) -> tuple[int, str]:
         environment = {
             "PATH": str(self.folder / "tools"),
             "CUDA_HOME": str(self.folder / "toolkit"),
+            "MILLRACE_TORCH_PYTHON": self.torch_python,
             "PYTHONPATH": str(self.folder / "site"),
         }
         command = [sys.executable, "-B", str(SCRIPTS / "gpu_check.py"), "--programs", "."]
@@ -75,9 +79,11 @@ class GpuCheck(unittest.TestCase):
         self.millrace("""case "$*" in *cuda:0,*) x=2;; *) x=1;; esac; echo '{"losses":['$x']}'""")
         self.assertRegex(self.check("pipeline")[1], r"FAILED .* one stage gives the losses \[1\]")
 
-    def test_a_step_is_reported_as_a_rate(self) -> None:
-        self.millrace("""echo '{"step_seconds": 0.5, "settings": {"batch": 256}}'""")
-        self.assertIn("bf16: 500.00 ms, 512 images/s", self.check("default-256")[1])
+    def test_our_step_is_reported_without_pytorch(self) -> None:
+        step = {"step_times": [0.5], "device_bytes": [1], "settings": {"split_before": []}}
+        self.millrace(f"echo '{json.dumps(step)}'")
+        self.torch_python = str(self.folder / "no-python")
+        self.assertIn("gpu-eager: 500.00 ms, not measured: no PyTorch", self.check("eager")[1])
 
     def test_a_sanitizers_finding_fails_its_part(self) -> None:
         self.millrace("")

@@ -1,0 +1,10 @@
+# The measuring tools, at sizes that measure nothing: see docs/benchmarks.md.
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+
+set(script ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.py)
+add_test(NAME bench_compare COMMAND Python3::Interpreter -B ${script} Tables Searching OurSide)
+add_test(NAME bench_compare_pytorch
+  COMMAND ${PROJECT_SOURCE_DIR}/tests/parity/with_torch.sh ${script} BothSides)
+set_tests_properties(bench_compare bench_compare_pytorch PROPERTIES
+  ENVIRONMENT MILLRACE_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 1200)
+set_tests_properties(bench_compare_pytorch PROPERTIES LABELS full SKIP_RETURN_CODE 77)

@@ -1,0 +1,221 @@
+"""`./run bench`: its arithmetic on invented runs, and rehearsals with the real programs."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from typing import Any
+
+SCRIPTS = Path(__file__).resolve().parents[2] / "bench/compare"
+sys.path.insert(0, str(SCRIPTS))
+
+from results import Record, Result, judge, ratio_table  # noqa: E402
+from rows import all_rows, axis  # noqa: E402
+from search import Trial, search  # noqa: E402
+from sides import MILLRACE, Failure, Run, Settings, Side, Work  # noqa: E402
+
+BUILD = Path(os.environ.get("MILLRACE_BUILD", "build"))
+ROWS = {row.name: row for row in all_rows(False, None, "folder", "bf16")}
+MIB = 1 << 20
+
+
+def invented(*rounds: list[float], batch: int = 32, peak: int = 0, **details: Any) -> Record:
+    settings = {"batch": batch, "image_size": [8, 8], "precision": "fp32", "optimizer": "adam"}
+    details = {"settings": settings, "parameters": 7, **details}
+    return Record(runs=[Run("", seconds, peak, details) for seconds in rounds])
+
+
+def judged(name: str, *records: Record, rehearsal: bool = False) -> Result:
+    names = [side.name for side in ROWS[name].sides()]
+    return judge(ROWS[name], dict(zip(names, records, strict=True)), rehearsal)
+
+
+def line(name: str, *records: Record) -> str:
+    """The row's cells after its title."""
+    table = ratio_table([ROWS[name]], {name: judged(name, *records)})
+    return table.splitlines()[-1].split(" | ", 1)[1].removesuffix(" |")
+
+
+class Tables(unittest.TestCase):
+    def test_speed_is_the_ratio_of_the_medians_with_each_rounds_beside_it(self) -> None:
+        self.assertEqual(
+            line("one-core", invented([2, 2], [2, 6]), invented([3, 3], [3, 5])),
+            "2.00 s (2.00 to 6.00) | 3.00 s (3.00 to 5.00) | 1.50× (1.00 to 1.50) | 1.2× | met",
+        )
+
+    def test_a_ratio_that_only_rounds_to_the_target_misses_it(self) -> None:
+        self.assertIn(
+            "1.20× | 1.2× | **missed**", line("one-core", invented([1]), invented([1.199]))
+        )
+
+    def test_an_epoch_is_the_sum_of_its_steps(self) -> None:
+        self.assertEqual(judged("epoch", invented([1, 1, 2]), invented([1, 1, 8])).ratio, 2.5)
+
+    def test_less_memory_is_better(self) -> None:
+        ours = invented([1], peak=700 * MIB, baseline_bytes=100 * MIB)
+        other = invented([1], peak=1000 * MIB, baseline_bytes=500 * MIB)
+        self.assertEqual(
+            line("memory", ours, other), "700 MiB | 1,000 MiB | 0.70× | at most 0.75× | met"
+        )
+        self.assertEqual(judged("memory", other, ours).verdict, "**missed**")
+        self.assertEqual(judged("memory-added", ours, other).ratio, 1.2)
+
+    def test_linear_scaling_needs_twice_the_rows(self) -> None:
+        alone = invented([1], batch=256)
+        self.assertIn("80.0% | 99%", line("gpu-replicas", invented([1.25], batch=512), alone))
+        self.assertTrue(judged("gpu-replicas", alone, alone).failed)
+
+    def test_the_ceiling_is_the_prediction(self) -> None:
+        self.assertIn(
+            "96.0% | 95% | met", line("gpu-stages", invented([1], predicted_step_seconds=0.96))
+        )
+
+    def test_bandwidth_is_that_of_the_slowest_large_kernel(self) -> None:
+        kernels = [
+            {
+                "name": f"cuda:0/kernel/{name}",
+                "bytes": size,
+                "GB/s": rate,
+                "% of ceiling": rate / 10,
+            }
+            for name, size, rate in (("a", 1, 10), ("b", 99 * MIB, 900), ("c", 99 * MIB, 800))
+        ]
+        self.assertRegex(
+            line("gpu-kernels", invented([], benchmarks=kernels)),
+            r"800 GB/s in `c`.* 1000 GB/s \| 80.0% .*missed",
+        )
+
+    def test_sides_that_did_other_work_give_no_ratio(self) -> None:
+        for name, other, cause in (
+            ("one-core", invented([1], parameters=8), "parameters 7 against 8"),
+            ("replicas", invented([1], batch=64), "rows 32.0 against 64.0"),
+            ("epoch", invented([1, 1]), "steps 1 against 2"),
+        ):
+            result = judged(name, invented([1]), other)
+            self.assertEqual((result.failed, result.ratio), (True, None))
+            self.assertIn(cause, result.verdict)
+
+    def test_a_rehearsal_meets_no_target(self) -> None:
+        result = judged("one-core", invented([1]), invented([9]), rehearsal=True)
+        self.assertEqual(result.verdict, "rehearsed")
+
+
+class Searching(unittest.TestCase):
+    SIDE = Side("s", MILLRACE, Work("cnn", 8, 8, 1, 1), axes=[axis("a", 1, 2, 3), axis("b", 1, 2)])
+
+    def test_it_finds_the_fastest_passes_over_failures_and_keeps_the_cut(self) -> None:
+        times = {(1, 1): 5.0, (2, 1): 3.0, (2, 2): 4.0}
+
+        def attempt(settings: Settings) -> Run:
+            key = int(settings["a"]), int(settings["b"])
+            if key not in times:
+                raise Failure("refused")
+            return Run("", [times[key]], details={"settings": {"split_before": [f"at{key[0]}"]}})
+
+        trials: list[Trial] = []
+        best = search(self.SIDE, attempt, trials)
+        self.assertEqual(best, {"a": 2, "b": 1, "split-before": "at2"})
+        self.assertEqual([trial.seconds for trial in trials], [5, 3, None, 4])
+
+    def test_it_fails_if_nothing_runs(self) -> None:
+        def attempt(_: Settings) -> Run:
+            raise Failure("refused")
+
+        self.assertRaisesRegex(Failure, "refused", search, self.SIDE, attempt, [])
+
+
+class Rehearsal(unittest.TestCase):
+    python = "/no/such/python"
+
+    def setUp(self) -> None:
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.output = Path(scratch.name) / "bench.json"
+
+    def bench(self, flags: str, status: int = 0) -> str:
+        command = [sys.executable, "-B", str(SCRIPTS / "compare.py"), "--programs", str(BUILD)]
+        result = subprocess.run(
+            [*command, "--output", str(self.output), "--rounds", "1", *flags.split()],
+            env={**os.environ, "MILLRACE_TORCH_PYTHON": self.python},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        self.assertEqual(result.returncode, status, result.stderr + result.stdout)
+        self.assertNotIn("Traceback", result.stderr)
+        self.assertNotIn("passed over", result.stderr)
+        return result.stderr + result.stdout
+
+    def verdicts(self) -> dict[str, str]:
+        return {row["name"]: row["verdict"] for row in json.loads(self.output.read_text())["rows"]}
+
+    def require_two_cores(self) -> None:
+        if "needs 2 cores" in self.output.read_text():
+            self.skipTest("the rest needs two cores")
+
+    def require_simulated_gpu(self) -> None:
+        if not (BUILD / "bin/millrace-simgpu").exists():
+            self.skipTest("this build has no simulated GPU")
+
+
+class OurSide(Rehearsal):
+    def test_every_cpu_row_runs(self) -> None:
+        text = self.bench("--tiny --rows (?!gpu).* --no-search")
+        self.assertIn("Nothing here is a measurement", text)
+        verdicts = self.verdicts()
+        self.assertRegex(verdicts["one-core"], "not measured: no PyTorch")
+        self.require_two_cores()
+        for name in ("zero-bubble", "1f1b", "linear-replicas", "linear-ensemble"):
+            self.assertEqual(verdicts[name], "rehearsed")
+
+    def test_rounds_alternate_and_settings_are_reused(self) -> None:
+        self.bench("--tiny --rows stages")
+        self.require_two_cores()
+        first = json.loads(self.output.read_text())["best_settings"]["millrace-stages"]
+        text = self.bench(f"--tiny --rows stages|one-core --rounds 2 --reuse {self.output}")
+        self.assertNotIn("search", text)
+        self.assertIn(f"--split-before {first['split-before']}", text)
+        order = [each.split()[2] for each in text.splitlines() if each.startswith("round")]
+        self.assertEqual(
+            order, [f"millrace-{x}:" for x in ("one-core", "stages", "stages", "one-core")]
+        )
+
+    def test_the_gpu_rows_run_on_the_simulated_gpu(self) -> None:
+        self.require_simulated_gpu()
+        text = self.bench("--simulated --rows gpu-(stages|replicas) --no-search")
+        self.assertIn("On simulated GPUs", text)
+        self.assertEqual(set(self.verdicts().values()), {"rehearsed"})
+
+    def test_a_side_that_fails_fails_its_row_alone(self) -> None:
+        self.bench("--tiny --rows 1f1b")
+        self.require_two_cores()
+        self.bench("--tiny --rows epoch|1f1b --no-search --data /no/such/folder", 1)
+        self.assertEqual(self.verdicts(), {"epoch": "FAILED", "1f1b": "rehearsed"})
+
+    def test_a_wrong_request_is_refused(self) -> None:
+        self.assertIn("they are one-core,", self.bench("--rows one", 2))
+        self.bench("--rows (", 2)
+        self.bench("--rounds 0", 2)
+        self.bench("--output /no/such/folder/bench.json", 2)
+        self.assertIn("leave out --reuse", self.bench(f"--reuse {__file__}", 2))
+
+
+class BothSides(Rehearsal):
+    python = sys.executable
+
+    def test_every_cpu_row_and_every_setting_runs(self) -> None:
+        self.bench("--tiny --rows one-core|stages|replicas|epoch.*|memory.*")
+        self.require_two_cores()
+        self.assertEqual(set(self.verdicts().values()), {"rehearsed"})
+
+    def test_the_gpu_rows_run_with_pytorch_on_the_cpu(self) -> None:
+        self.require_simulated_gpu()
+        self.bench("--simulated --rows gpu-(eager|compiled|small)")
+        self.assertEqual(set(self.verdicts().values()), {"rehearsed"})
+
+
+if __name__ == "__main__":
+    unittest.main()
