@@ -19,21 +19,21 @@ class Trainer;
 
 /// What the caller adds to a checkpoint.
 struct CheckpointOptions {
-  LoaderPosition position;  ///< Loader::position(), for Loader::seek.
+  LoaderPosition position{};  ///< Loader::position(), for Loader::seek.
   /// UTF-8. No key starts with "millrace.checkpoint.".
-  std::map<std::string, std::string> metadata;
+  std::map<std::string, std::string> metadata{};
 };
 
 /// A checkpoint without its tensors. The settings of an ensemble are those of member 0.
 struct CheckpointInfo {
   std::int64_t steps = 0;
   int members = 0;  ///< Of an Ensemble; 0 for a Trainer.
-  Optimizer optimizer;
-  RateSchedule rate_schedule;
+  Optimizer optimizer{};
+  RateSchedule rate_schedule{};
   double clip_grad_norm = 0;
   std::uint64_t seed = 0;
-  LoaderPosition position;
-  std::map<std::string, std::string> metadata;  ///< The caller's.
+  LoaderPosition position{};
+  std::map<std::string, std::string> metadata{};  ///< The caller's.
 };
 
 struct ResumeOptions {
@@ -63,8 +63,8 @@ CheckpointInfo load_checkpoint(Ensemble& ensemble, const std::string& path,
 [[nodiscard]] CheckpointInfo read_checkpoint_info(const std::string& path);
 
 struct StoredWeights {
-  std::vector<TensorMap> models;  ///< One, or one for each member of an ensemble's checkpoint.
-  std::map<std::string, std::string> metadata;
+  std::vector<TensorMap> models{};  ///< One, or one for each member of an ensemble's checkpoint.
+  std::map<std::string, std::string> metadata{};
 };
 
 /// The weights in a safetensors file or a checkpoint, without any "module." or "_orig_mod." that

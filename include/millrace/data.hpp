@@ -52,8 +52,8 @@ class Dataset {
 };
 
 struct Splits {
-  std::shared_ptr<const Dataset> train;
-  std::shared_ptr<const Dataset> test;  ///< Null if there is none.
+  std::shared_ptr<const Dataset> train{};
+  std::shared_ptr<const Dataset> test{};  ///< Null if there is none.
 };
 
 /// Both are antialiased, and give Pillow's bytes.
@@ -62,19 +62,19 @@ enum class Interpolation : std::uint8_t { bilinear, bicubic };
 struct DatasetOptions {
   /// What images are resized to, except a safetensors file's. By default photos become 224 x 224,
   /// and images that share one small size keep it.
-  std::optional<Size2d> image_size;
+  std::optional<Size2d> image_size{};
   /// Of a folder of images: 3 (the default) for RGB, or 1 for grey. Other formats keep their own.
-  std::optional<std::int64_t> channels;
+  std::optional<std::int64_t> channels{};
   /// Rows that are read for training get a random crop: resized for photos, else padded.
   bool augment = false;
   bool flip = true;  ///< Whether `augment` also mirrors half of them.
   /// Other rows are resized until they cover `image_size / crop_fraction`, and their centre is
   /// taken. By default 0.875 for photos, else 1.
-  std::optional<double> crop_fraction;
+  std::optional<double> crop_fraction{};
   Interpolation interpolation = Interpolation::bilinear;
   /// Label `i` is given to the class named `class_names[i]`, and a class that is not listed is
   /// refused. Empty for the data's own order. Data whose classes have no names ignores it.
-  std::vector<std::string> class_names;
+  std::vector<std::string> class_names{};
 };
 
 /// Opens a folder of JPEG and PNG images by class, of CIFAR's binary files or of IDX files, or a
@@ -110,13 +110,13 @@ struct LoaderOptions {
   int workers = 1;   ///< Threads that read rows. Their number never changes the batches.
   int prefetch = 2;  ///< Batches that are read ahead, also into the next epoch.
   /// For training: reads and gives only these rows of each batch. Positions count whole batches.
-  Shard shard;
+  Shard shard{};
   /// With devices, batches lie in memory that is pinned for them, and a Trainer uploads from it.
-  std::optional<Devices> devices;
+  std::optional<Devices> devices{};
   /// What happens to a row that throws DataError: training takes another in its place, chosen by
   /// the seed, and evaluation leaves it out of its batch.
   bool skip_unreadable = false;
-  WarningHandler on_warning;  ///< Hears once of each skipped row, when its batch is given out.
+  WarningHandler on_warning{};  ///< Hears once of each skipped row, when its batch is given out.
 };
 
 /// Where the next batch starts.

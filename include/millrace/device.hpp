@@ -19,14 +19,14 @@ class Device;
 }
 
 struct DeviceInfo {
-  std::string name;         ///< "cuda:0" or "cpu:0".
-  std::string description;  ///< The card's or the processor's name.
+  std::string name{};         ///< "cuda:0" or "cpu:0".
+  std::string description{};  ///< The card's or the processor's name.
   std::int64_t total_bytes = 0;
   int threads = 0;  ///< Of a CPU device; 0 for a GPU.
-  std::vector<Precision> precisions;
-  std::vector<std::string> peers;  ///< The devices whose memory it can reach directly.
-  std::string problem;             ///< Why it cannot be used, and the remedy. Empty if it can.
-  int gpu = -1;                    ///< The CUDA ordinal; -1 for the CPU.
+  std::vector<Precision> precisions{};
+  std::vector<std::string> peers{};  ///< The devices whose memory it can reach directly.
+  std::string problem{};             ///< Why it cannot be used, and the remedy. Empty if it can.
+  int gpu = -1;                      ///< The CUDA ordinal; -1 for the CPU.
 };
 
 /// The GPUs, usable or not, then the CPU. Creates no CUDA context.
@@ -36,7 +36,7 @@ struct DeviceOptions {
   int threads = 0;           ///< Per CPU device. 0 divides the allowed cores among the devices.
   bool pin_threads = false;  ///< Binds each CPU device's threads to cores of its own.
   bool peer_access = true;   ///< If false, copies between GPUs go through the host.
-  WarningHandler on_warning;
+  WarningHandler on_warning{};
 };
 
 /// An ordered list of open devices. Copies share them, and the last one closes them.

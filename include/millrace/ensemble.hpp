@@ -13,10 +13,10 @@ class BatchRing;
 }
 
 struct EnsembleEvaluation {
-  std::vector<Evaluation> members;
+  std::vector<Evaluation> members{};
   /// Of the members' averaged prediction. An output that a cross-entropy loss reads holds the mean
   /// of their probabilities; any other holds the mean of their values.
-  Evaluation average;
+  Evaluation average{};
 };
 
 /// Several models of one plan, trained at once on the same batches. A batch is copied once, to

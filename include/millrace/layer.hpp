@@ -35,14 +35,14 @@ struct Initializer {
 
 /// A parameter or a running statistic: dense, row-major and float32 in every precision.
 struct StateDescription {
-  std::string name;  ///< "weight" in the layer "gate" is saved and loaded as "gate.weight".
-  Shape shape;
-  Initializer initializer;
+  std::string name{};  ///< "weight" in the layer "gate" is saved and loaded as "gate.weight".
+  Shape shape{};
+  Initializer initializer{};
 };
 
 /// Memory that the plan sets aside for a layer. It is not initialised.
 struct Storage {
-  Shape shape;
+  Shape shape{};
   std::optional<DType> dtype = DType::float32;  ///< None means the activations' type.
   bool per_row = true;  ///< One such tensor for each row; else one for the micro-batch.
 };
@@ -72,29 +72,29 @@ struct Flops {
 };
 
 struct LayerDescription {
-  Shape output;  ///< Of one row.
-  std::vector<StateDescription> parameters;
+  Shape output{};  ///< Of one row.
+  std::vector<StateDescription> parameters{};
   /// Only `forward` in Mode::train may change them. Nothing but evaluation may depend on one that
   /// changes, because other micro-batches update it between one micro-batch's passes.
-  std::vector<StateDescription> statistics;
-  std::vector<Storage> saved;        ///< Written by `forward` for the gradient passes.
-  std::optional<Storage> workspace;  ///< Lasts for one pass.
-  Reads input_gradient_reads;
-  Reads weight_gradient_reads;
+  std::vector<StateDescription> statistics{};
+  std::vector<Storage> saved{};        ///< Written by `forward` for the gradient passes.
+  std::optional<Storage> workspace{};  ///< Lasts for one pass.
+  Reads input_gradient_reads{};
+  Reads weight_gradient_reads{};
   /// `input_gradient` also adds the parameters' gradients, and `weight_gradient` is never called.
   bool fused_gradients = false;
   bool random = false;  ///< The passes call LayerPass::random.
-  Flops flops;
-  Support support;
+  Flops flops{};
+  Support support{};
 };
 
 struct LossDescription {
   /// A batch is refused unless its labels are below this. 0 takes the prediction's last size.
   std::int64_t classes = 0;
   std::int64_t least_label = 0;  ///< 0, or below 0 to admit a mark such as "ignore this one".
-  std::optional<Storage> workspace;
+  std::optional<Storage> workspace{};
   double flops = 0;  ///< Per row.
-  Support support;
+  Support support{};
 };
 
 // What a pass gets.
@@ -111,9 +111,9 @@ struct Operand {
 
   Void* data = nullptr;  ///< Null if this pass does not get it.
   DType dtype = DType::float32;
-  std::span<const std::int64_t> shape;  ///< As described: of one row, if it has rows.
-  std::int64_t count = 0;               ///< The elements of all rows.
-  std::string_view name;                ///< For messages.
+  std::span<const std::int64_t> shape{};  ///< As described: of one row, if it has rows.
+  std::int64_t count = 0;                 ///< The elements of all rows.
+  std::string_view name{};                ///< For messages.
 
   /// The elements. Throws InvalidArgument if they are absent or `T` has not their size.
   template <typename T>
@@ -176,7 +176,7 @@ struct PassContext {
   Precision precision = Precision::fp32;
   Mode mode = Mode::train;
   std::int64_t rows = 0;
-  Operand<void> workspace;
+  Operand<void> workspace{};
 };
 
 /// Inputs, output and their gradients are activations: bfloat16 under bf16, else float32.
@@ -254,11 +254,11 @@ struct CheckOptions {
   std::uint64_t seed = 0;
   /// Values in place of random ones from -2 to 2, with `rows` rows: one tensor for each input, or
   /// a loss's prediction and target.
-  std::vector<Tensor> inputs;
+  std::vector<Tensor> inputs{};
   /// Values for parameters and statistics, by their names within the layer. Other parameters get
   /// their initial values with some noise.
-  TensorMap state;
-  std::vector<int> constant_inputs;  ///< Those that have no gradient to check, such as indices.
+  TensorMap state{};
+  std::vector<int> constant_inputs{};  ///< Those that have no gradient to check, such as indices.
   int probes = 128;         ///< Finite differences are taken at this many elements of each tensor.
   double tolerance = 2e-3;  ///< Of a relative error in fp32. Reduced precisions get 16 times that.
 };

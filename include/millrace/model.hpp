@@ -25,15 +25,15 @@ struct Value {
 struct Size2d {
   constexpr Size2d(int both) : height(both), width(both) {}  // NOLINT(*-explicit-*)
   constexpr Size2d(int h, int w) : height(h), width(w) {}
-  int height;
-  int width;
+  int height{};
+  int width{};
 };
 
 struct InputOptions {
   DType dtype = DType::float32;  ///< float32, or uint8, which the device divides by 255.
   /// Then (x - mean) / deviation along the last dimension: no entry, one, or one per channel.
-  std::vector<float> mean;
-  std::vector<float> deviation;
+  std::vector<float> mean{};
+  std::vector<float> deviation{};
 };
 
 struct Conv2dOptions {

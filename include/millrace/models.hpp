@@ -15,11 +15,11 @@ struct Options {
   Size2d image_size = 224;
   std::int64_t channels = 3;
   std::int64_t classes = 1000;
-  InputOptions input;
+  InputOptions input{};
   Loss loss = Loss::cross_entropy;
   /// The hidden widths of `mlp` (default 256, 128), or the two channel counts and the hidden
   /// width of `cnn` (default 16, 32, 128). The ResNets take none.
-  std::vector<std::int64_t> widths;
+  std::vector<std::int64_t> widths{};
 };
 
 /// flatten, then fc1, relu1, fc2, ... with no ReLU after the last.

@@ -15,16 +15,16 @@ class Sampler;
 
 /// What a GPU's sensors showed over some time. A value that could not be read is absent, never 0.
 struct GpuReadings {
-  std::string problem;  ///< Why there are no readings at all. Empty otherwise.
-  std::optional<double> mean_clock_mhz;
-  std::optional<double> lowest_clock_mhz;  ///< While it was not idle.
-  std::optional<double> highest_celsius;
+  std::string problem{};  ///< Why there are no readings at all. Empty otherwise.
+  std::optional<double> mean_clock_mhz{};
+  std::optional<double> lowest_clock_mhz{};  ///< While it was not idle.
+  std::optional<double> highest_celsius{};
   /// Of the samples. Neither idling nor a clock that was set by hand is throttling.
-  std::optional<double> throttled_share;
-  std::vector<std::string> throttle_reasons;
+  std::optional<double> throttled_share{};
+  std::vector<std::string> throttle_reasons{};
   /// Mean bytes per second over PCIe, from every process that uses the GPU.
-  std::optional<double> pcie_received;
-  std::optional<double> pcie_sent;
+  std::optional<double> pcie_received{};
+  std::optional<double> pcie_sent{};
 };
 
 /// Samples each GPU through NVML, about ten times a second, on threads of its own. NVML is loaded

@@ -40,9 +40,9 @@ using Optimizer = std::variant<Adam, AdamW, Sgd>;
 /// Parameters with settings of their own. One that several groups name belongs to the first.
 struct ParameterGroup {
   /// Parameters ("fc.bias"), or all under a layer or a prefix ("layer4"). `*` stands for any text.
-  std::vector<std::string> names;
-  double lr_scale = 1;                 ///< Multiplies the learning rate.
-  std::optional<double> weight_decay;  ///< Replaces the optimizer's.
+  std::vector<std::string> names{};
+  double lr_scale = 1;                   ///< Multiplies the learning rate.
+  std::optional<double> weight_decay{};  ///< Replaces the optimizer's.
   /// They keep their values, and no pass computes a gradient that only they would need. As with
   /// `requires_grad = False`, a frozen batch norm still follows each micro-batch's statistics.
   bool frozen = false;

@@ -21,7 +21,7 @@ struct PlanOptions {
   /// balances arithmetic cost.
   int stages = 0;
   /// Cuts by name: a layer ("layer2.1.conv2"), or the first layer under a prefix ("layer3").
-  std::vector<std::string> split_before;
+  std::vector<std::string> split_before{};
   int replicas = 1;
   std::int64_t batch = 32;  ///< Rows in a step, over all replicas.
   /// Per replica. With neither this nor a size: 1 on one device, else up to 4 for each device.
@@ -31,7 +31,7 @@ struct PlanOptions {
   /// Stages on each device. 0 takes the schedule's own: 2 for "interleaved" and "zb-v", else 1.
   int chunks = 0;
   /// Replaces `schedule`, and fixes the devices, the stages and the number of micro-batches.
-  std::optional<Schedule> custom_schedule;
+  std::optional<Schedule> custom_schedule{};
   /// Keeps only each stage's inputs, and runs its forward passes again before the backward ones.
   bool recompute = false;
   Precision precision = Precision::fp32;
@@ -44,12 +44,12 @@ struct PlanOptions {
   std::int64_t bucket_bytes =
       25 << 20;                 ///< Gradients are all-reduced in pieces of about this size.
   bool inference_only = false;  ///< Plans `evaluate` and `predict` alone.
-  std::vector<ParameterGroup> parameter_groups;  ///< Up to 15.
+  std::vector<ParameterGroup> parameter_groups{};  ///< Up to 15.
 };
 
 struct StageInfo {
-  std::string first_layer;
-  std::string last_layer;
+  std::string first_layer{};
+  std::string last_layer{};
   int device = 0;  ///< Within a replica.
   int slots = 0;   ///< Micro-batches in flight.
   std::int64_t parameters = 0;

@@ -19,7 +19,7 @@ namespace millrace {
 
 struct Prediction {
   Plan plan;
-  Timeline timeline;
+  Timeline timeline{};
 };
 
 /// The times of one micro-batch's passes, in any one unit.
@@ -42,7 +42,7 @@ struct TuneOptions {
 };
 
 struct Candidate {
-  PlanOptions options;
+  PlanOptions options{};
   double step_seconds = 0;
   std::int64_t device_bytes = 0;  ///< Of the fullest device.
   bool fits = true;
@@ -50,11 +50,11 @@ struct Candidate {
 
 struct Tuning {
   Prediction best;
-  std::vector<Candidate> candidates;  ///< All that were simulated, fastest first.
+  std::vector<Candidate> candidates{};  ///< All that were simulated, fastest first.
   /// The same batch without a pipeline: on one device, and with every device a replica.
-  std::optional<Candidate> one_device;
-  std::optional<Candidate> plain_replicas;
-  std::vector<std::string> reasons;  ///< What was chosen and why, a sentence each.
+  std::optional<Candidate> one_device{};
+  std::optional<Candidate> plain_replicas{};
+  std::vector<std::string> reasons{};  ///< What was chosen and why, a sentence each.
 };
 
 /// Chooses the cut, unless `options.split_before` fixes it, and what else `tune_options` leave

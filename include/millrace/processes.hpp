@@ -21,8 +21,8 @@ class Plan;
 
 /// Why a job of several processes cannot go on.
 struct ProcessFailure {
-  std::string message;  ///< Names the rank at fault, where one is known.
-  int status = 0;       ///< What that rank gave to `abandon`. 0 if it did not call that.
+  std::string message{};  ///< Names the rank at fault, where one is known.
+  int status = 0;         ///< What that rank gave to `abandon`. 0 if it did not call that.
 };
 
 struct ProcessOptions {
@@ -32,7 +32,7 @@ struct ProcessOptions {
   /// Called once, on any thread, when the job fails. It should end the process: nothing else frees
   /// a thread that waits for a GPU behind a collective. If it returns, the other waits throw
   /// DeviceError, and MPI must not be used again.
-  std::function<void(const ProcessFailure&)> on_failure;
+  std::function<void(const ProcessFailure&)> on_failure{};
 };
 
 /// An embedding program's own way to reach its processes. It carries NCCL's ids and other small
@@ -42,7 +42,7 @@ struct ProcessExchange {
   int size = 1;
   /// Fills `all` with every process's `own`, in rank order. They have one size. It is called in the
   /// same order in all processes, on the thread that called the library.
-  std::function<void(std::span<const std::byte> own, std::span<std::byte> all)> all_gather;
+  std::function<void(std::span<const std::byte> own, std::span<std::byte> all)> all_gather{};
 };
 
 /// The processes that train one model together. Copies share the group, and the last one leaves it,

@@ -23,9 +23,9 @@ struct Link {
 
 struct ProfileOptions {
   /// The micro-batch sizes to measure. Others are interpolated.
-  std::vector<std::int64_t> rows;
+  std::vector<std::int64_t> rows{};
   Precision precision = Precision::fp32;
-  Optimizer optimizer;
+  Optimizer optimizer{};
   int repeats = 3;  ///< Each time is the median of at least this many; quick passes get more.
 };
 

@@ -36,12 +36,12 @@ enum class RunKind : std::uint8_t {
 /// One point of a sweep over micro-batch sizes.
 struct SweepRun {
   RunKind kind = RunKind::pipelined;
-  std::string schedule;
+  std::string schedule{};
   int stages = 1;
   std::int64_t micro_batch_size = 0;
-  std::optional<double> measured_seconds;
-  std::optional<double> predicted_seconds;
-  std::string problem;  ///< Why it was not measured.
+  std::optional<double> measured_seconds{};
+  std::optional<double> predicted_seconds{};
+  std::string problem{};  ///< Why it was not measured.
 };
 
 /// A table with the speed-ups over the baselines among the runs.
@@ -50,15 +50,15 @@ struct SweepRun {
 /// All that is known about one plan. Whatever is missing is left out of what is shown.
 struct Study {
   Plan plan;
-  std::string title;
-  std::vector<std::pair<std::string, std::string>> settings;  ///< Names and values to list.
-  std::vector<std::string> device_names;
-  std::optional<Timeline> measured;
-  std::optional<Timeline> predicted;
+  std::string title{};
+  std::vector<std::pair<std::string, std::string>> settings{};  ///< Names and values to list.
+  std::vector<std::string> device_names{};
+  std::optional<Timeline> measured{};
+  std::optional<Timeline> predicted{};
   /// `tune` for the plan's options with the cut left open, from the profile behind `predicted`.
-  std::optional<Tuning> alternatives;
-  std::vector<std::string> reasons;  ///< Why the planner chose this plan.
-  std::vector<SweepRun> sweep;
+  std::optional<Tuning> alternatives{};
+  std::vector<std::string> reasons{};  ///< Why the planner chose this plan.
+  std::vector<SweepRun> sweep{};
   bool has_model = true;         ///< False if `PassCosts` stand in for it.
   bool shared_hardware = false;  ///< The devices that were measured share a GPU or cores.
   bool simulated = false;        ///< The devices that were measured or profiled are not real.

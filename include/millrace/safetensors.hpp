@@ -8,8 +8,8 @@
 namespace millrace {
 
 struct Safetensors {
-  TensorMap tensors;
-  std::map<std::string, std::string> metadata;
+  TensorMap tensors{};
+  std::map<std::string, std::string> metadata{};
 };
 
 /// Reads a whole file. Throws DataError if it is missing, truncated or inconsistent.

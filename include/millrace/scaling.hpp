@@ -16,18 +16,18 @@
 namespace millrace {
 
 struct ScalingOptions {
-  PlanOptions plan;  ///< Of one replica: `batch` is each replica's, and `replicas` is ignored.
-  Optimizer optimizer;
-  TrainerOptions trainer;
-  LoaderOptions loader;  ///< `batch`, `purpose` and `shard` are ignored.
+  PlanOptions plan{};  ///< Of one replica: `batch` is each replica's, and `replicas` is ignored.
+  Optimizer optimizer{};
+  TrainerOptions trainer{};
+  LoaderOptions loader{};  ///< `batch`, `purpose` and `shard` are ignored.
   /// The numbers of replicas to measure beside 1. Empty takes all that the devices hold.
-  std::vector<int> replica_counts;
+  std::vector<int> replica_counts{};
   std::int64_t warmup = 3;
   /// Each number of replicas is timed for at least this many steps and this many seconds.
   std::int64_t steps = 20;
   double seconds = 0;
   /// Called before each step. What it throws ends the measurement.
-  std::function<void(int replicas)> on_step;
+  std::function<void(int replicas)> on_step{};
 };
 
 /// A measured value and its standard error.
@@ -54,29 +54,29 @@ struct Traffic {
 };
 
 struct ScalingDevice {
-  std::string name;
+  std::string name{};
   double busy_seconds = 0;  ///< In a mean step.
   /// What the program's own copies and all-reduces explain, over all entries that share the device.
   /// Between GPUs it may take NVLink in place of PCIe.
-  Traffic with_host;
-  Traffic with_peers;
-  GpuReadings readings;
+  Traffic with_host{};
+  Traffic with_peers{};
+  GpuReadings readings{};
 };
 
 struct ScalingRun {
   int replicas = 1;
-  std::vector<double> step_times;
-  Estimate step_seconds;  ///< The mean, so that a rare long stall counts.
-  Estimate efficiency;    ///< One replica's step over this one.
+  std::vector<double> step_times{};
+  Estimate step_seconds{};  ///< The mean, so that a rare long stall counts.
+  Estimate efficiency{};    ///< One replica's step over this one.
   /// A mean step of the replica that waited least for others in each, as a mean over its devices.
-  Breakdown breakdown;
-  ScalingLoss loss;
-  std::vector<ScalingDevice> devices;
+  Breakdown breakdown{};
+  ScalingLoss loss{};
+  std::vector<ScalingDevice> devices{};
   /// How much longer the last third of the steps took than the first, as a share. Needs 12 steps.
-  std::optional<Estimate> drift;
-  std::vector<std::int64_t> epoch_starts;  ///< Entries of `step_times` that began a later epoch.
+  std::optional<Estimate> drift{};
+  std::vector<std::int64_t> epoch_starts{};  ///< Entries of `step_times` that began a later epoch.
   /// The seconds by which those exceeded the other steps. Needs steps of both kinds.
-  std::optional<Estimate> epoch_cost;
+  std::optional<Estimate> epoch_cost{};
 };
 
 enum class ScalingCause : std::uint8_t {
@@ -95,13 +95,13 @@ enum class ScalingCause : std::uint8_t {
 
 struct ScalingFinding {
   ScalingCause cause = ScalingCause::noise;
-  std::string text;  ///< What was seen, then what to try.
+  std::string text{};  ///< What was seen, then what to try.
 };
 
 struct Scaling {
-  std::vector<ScalingRun> runs;  ///< By ascending replicas, from 1.
+  std::vector<ScalingRun> runs{};  ///< By ascending replicas, from 1.
   /// About the last run: the parts of its loss, largest first, then all else that stood out.
-  std::vector<ScalingFinding> findings;
+  std::vector<ScalingFinding> findings{};
 };
 
 /// Trains new weights with the same work per replica on each number of replicas in turn, on the

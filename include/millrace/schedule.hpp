@@ -28,7 +28,7 @@ struct Action {
 struct Schedule {
   int stages = 0;
   int micro_batches = 0;
-  std::vector<std::vector<Action>> devices;
+  std::vector<std::vector<Action>> devices{};
 
   /// For each stage, the device on whose list it appears.
   [[nodiscard]] std::vector<int> placement() const;

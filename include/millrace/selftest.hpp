@@ -11,21 +11,21 @@ namespace millrace {
 
 /// One thing that was checked on one device, or on a group of them.
 struct SelftestRow {
-  std::string check;   ///< A primitive's name, "graph_replay", "peer_copy" or "all_reduce".
-  std::string device;  ///< "cuda:0"; "cuda:0>cuda:1" for a link; "cuda:0,cuda:1" for a group.
-  std::optional<Precision> precision;  ///< None for links and groups.
+  std::string check{};   ///< A primitive's name, "graph_replay", "peer_copy" or "all_reduce".
+  std::string device{};  ///< "cuda:0"; "cuda:0>cuda:1" for a link; "cuda:0,cuda:1" for a group.
+  std::optional<Precision> precision{};  ///< None for links and groups.
   /// The relative error of the case that came nearest to its tolerance, not counting one rounding
   /// to bfloat16. Infinite if the check gave no result, or if one that must be exact was not.
   double error = 0;
   double tolerance = 0;
-  std::string failure;  ///< The case that failed and how. Empty if none did.
+  std::string failure{};  ///< The case that failed and how. Empty if none did.
 
   [[nodiscard]] bool passed() const { return failure.empty(); }
 };
 
 struct SelftestOptions {
   /// Receives each row when it is known. What it throws ends the self-test.
-  std::function<void(const SelftestRow&)> on_row;
+  std::function<void(const SelftestRow&)> on_row{};
 };
 
 /// Compares every kernel, convolution pass and precision of each device with a one-thread CPU

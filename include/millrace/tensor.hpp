@@ -48,11 +48,11 @@ enum class Residence : std::uint8_t { host, pinned, gpu };
 struct TensorView {
   const void* data = nullptr;
   DType dtype = DType::float32;
-  Shape shape;
+  Shape shape{};
   Residence residence = Residence::host;
   int gpu = 0;  ///< The CUDA ordinal, for Residence::gpu.
   /// Optional: keeps the memory alive and unchanged. A Trainer holds a copy while it reads.
-  std::shared_ptr<const void> owner;
+  std::shared_ptr<const void> owner{};
 
   [[nodiscard]] std::int64_t bytes() const { return element_count(shape) * size_of(dtype); }
 
@@ -108,9 +108,9 @@ using Batch = std::map<std::string, TensorView>;
 
 /// One named entry of a batch.
 struct Field {
-  std::string name;
+  std::string name{};
   DType dtype = DType::float32;
-  Shape shape;  ///< Of one row.
+  Shape shape{};  ///< Of one row.
 };
 
 /// The type of activations and of convolution and matrix arithmetic. Master weights, gradients,

@@ -24,15 +24,15 @@ inline constexpr int kHostDevice = -1;
 /// One command on one stream. Devices count entries of the device list, and times are seconds from
 /// the start of the step; work that overlaps the step before begins below 0.
 struct Span {
-  std::string name;  ///< "2F7", or the tensor that moves.
+  std::string name{};  ///< "2F7", or the tensor that moves.
   Activity activity = Activity::forward;
   int device = 0;
-  std::string stream;  ///< "compute", "upload", "download", "receive", "send" or "communication".
-  int stage = -1;      ///< This and the next are -1 where they do not apply.
+  std::string stream{};  ///< "compute", "upload", "download", "receive", "send" or "communication".
+  int stage = -1;        ///< This and the next are -1 where they do not apply.
   int micro_batch = -1;
   double begin = 0;
   double end = 0;
-  std::vector<int> producers;  ///< The spans on other streams whose results it reads.
+  std::vector<int> producers{};  ///< The spans on other streams whose results it reads.
 
   // The ledger: spans that move bytes. An all-reduce has its own device at both ends.
   std::int64_t bytes = 0;
@@ -65,12 +65,12 @@ struct Breakdown {
 /// before to the end of its own.
 struct Timeline {
   bool measured = false;
-  std::string source;     ///< Where the times come from, in words.
+  std::string source{};   ///< Where the times come from, in words.
   std::int64_t step = 0;  ///< Counted from 1; 0 for a prediction.
   double start = 0;       ///< In seconds, on a clock that a trainer's timelines share.
   double step_seconds = 0;
-  std::vector<Span> spans;  ///< In the order of issue.
-  std::vector<Breakdown> devices;
+  std::vector<Span> spans{};  ///< In the order of issue.
+  std::vector<Breakdown> devices{};
 
   /// The compute streams' idle share of the step.
   [[nodiscard]] double bubble_fraction() const;

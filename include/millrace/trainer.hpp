@@ -22,19 +22,19 @@ class Engine;
 
 struct TrainerOptions {
   std::uint64_t seed = 0;  ///< Of the initial weights and of dropout.
-  RateSchedule rate_schedule;
+  RateSchedule rate_schedule{};
   double clip_grad_norm = 0;  ///< `step` clips to this global norm. 0 turns clipping off.
   bool graphs = true;         ///< Replays runs of kernels as CUDA graphs.
   /// Times cuDNN's engines. Results then agree between runs only to rounding, unless cached.
   bool autotune = false;
-  std::string autotune_cache;  ///< The file that keeps those choices. Empty keeps none.
-  WarningHandler on_warning;
+  std::string autotune_cache{};  ///< The file that keeps those choices. Empty keeps none.
+  WarningHandler on_warning{};
   /// Times every command with device events, and keeps this many of the latest steps.
   int traced_steps = 0;
   /// They divide the plan's replicas. Each gives its own devices, and its own rows of each batch:
   /// see `shard_of`. All make the same calls in the same order, except that any one may read
   /// results, `weights` and `timelines`, and that rank 0 alone evaluates and saves.
-  Processes processes;
+  Processes processes{};
 };
 
 /// What a step will have computed. Reading a value waits for that step alone. It stays valid after
@@ -70,17 +70,17 @@ struct Evaluation {
   std::int64_t correct = 0;  ///< Labels that were predicted.
   std::int64_t total = 0;    ///< Labels: one per row, or one per pixel.
   double loss = 0;           ///< The mean over the rows.
-  TensorMap outputs;         ///< float32, one row for each row of the batch.
+  TensorMap outputs{};       ///< float32, one row for each row of the batch.
 };
 
 /// One replica's copy of a parameter, where it lies on its device. Valid while the Trainer lives.
 struct ParameterView {
-  std::string name;
+  std::string name{};
   int replica = 0;
-  int device = 0;  ///< Its entry in the Trainer's devices.
-  int gpu = -1;    ///< The CUDA ordinal; -1 for host memory.
-  Shape shape;     ///< PyTorch's.
-  Shape strides;   ///< In elements.
+  int device = 0;   ///< Its entry in the Trainer's devices.
+  int gpu = -1;     ///< The CUDA ordinal; -1 for host memory.
+  Shape shape{};    ///< PyTorch's.
+  Shape strides{};  ///< In elements.
   /// The elements from `values` on that are this parameter's. Those that the strides skip are zero,
   /// as are their gradients, and must stay so.
   std::int64_t extent = 0;
@@ -93,7 +93,7 @@ struct ParameterView {
 struct LoadOptions {
   /// Tensors that are not loaded, named as in a ParameterGroup: {"fc"} replaces a classifier. The
   /// model's get their initial values, and the given ones may be absent, extra or of any shape.
-  std::vector<std::string> skip;
+  std::vector<std::string> skip{};
 };
 
 /// Whether more `forward_backward` calls will add to the gradients before the next update.
