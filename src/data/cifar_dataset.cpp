@@ -129,8 +129,9 @@ ByteRows read_records(const std::vector<std::string>& paths, const CifarKind& ki
       file.read(at, std::as_writable_bytes(std::span(record)));
       const std::uint8_t label = record[kind.label_bytes - 1];
       if (label >= kind.classes) {
-        core::fail<DataError>("record {} of '{}' has the label {}, past {}'s {} classes; unpack {} again",
-                              at / kind.record_bytes(), path, label, kind.name, kind.classes, kind.archive);
+        core::fail<DataError>(
+            "record {} of '{}' has the label {}, past {}'s {} classes; unpack {} again",
+            at / kind.record_bytes(), path, label, kind.name, kind.classes, kind.archive);
       }
       rows.labels.values<std::uint8_t>()[row] = label;
       for (std::int64_t i = 0; i < kCifarPlane; ++i) {

@@ -29,7 +29,8 @@ void check_class_names(const std::vector<std::string>& names, const std::string&
       core::fail<DataError>(
           "a class name in {} is not UTF-8, so it could not be stored with the weights; write it "
           "in UTF-8: {}",
-          source, nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+          source,
+          nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
     }
     if (!seen.insert(name).second) {
       core::fail<DataError>("the class '{}' appears twice in {}; give each class its own name",

@@ -187,7 +187,8 @@ std::optional<Splits> open_image_folder(const fs::path& folder, const DatasetOpt
     }
   }
   if (const std::int64_t channels = options.channels.value_or(3); channels != 1 && channels != 3) {
-    core::fail("JPEG and PNG images cannot have {} channels; ask for 3 (RGB) or 1 (grey)", channels);
+    core::fail("JPEG and PNG images cannot have {} channels; ask for 3 (RGB) or 1 (grey)",
+               channels);
   }
   return serve_images(std::move(train), std::move(test), named);
 }

@@ -15,8 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Those that cannot be decoded are listed too, so that they are reported and not lost.
-constexpr std::array<std::string_view, 12> kImageExtensions{".jpg",  ".jpeg", ".png", ".ppm",
-                                                            ".bmp",  ".pgm",  ".tif", ".tiff",
+constexpr std::array<std::string_view, 12> kImageExtensions{".jpg",  ".jpeg", ".png",  ".ppm",
+                                                            ".bmp",  ".pgm",  ".tif",  ".tiff",
                                                             ".webp", ".gif",  ".heic", ".avif"};
 constexpr std::array<std::string_view, 2> kTrainNames{"train", "training"};
 /// The first that exists is taken.

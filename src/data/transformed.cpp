@@ -121,9 +121,11 @@ std::shared_ptr<const Dataset> transformed_split(std::shared_ptr<const Dataset> 
   if (!resizes && !options.augment) {
     return rows;
   }
-  if (std::max(shape[0], shape[1]) > kMaxImageSide || (resizes && shape[2] > kMaxResampledChannels)) {
+  if (std::max(shape[0], shape[1]) > kMaxImageSide ||
+      (resizes && shape[2] > kMaxResampledChannels)) {
     core::fail<DataError>(
-        "images of {} cannot be cropped or resized: the limits are {} pixels a side and, to resize, "
+        "images of {} cannot be cropped or resized: the limits are {} pixels a side and, to "
+        "resize, "
         "{} channels; use them as they are",
         to_string(shape), kMaxImageSide, kMaxResampledChannels);
   }

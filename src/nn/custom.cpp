@@ -91,8 +91,9 @@ class Custom : public Layer {
   void submit(const char* method, const Pass& pass, Call call) const {
     const auto named = [this, method, device = pass.device](std::string_view cause) {
       const std::string start = fmt::format("layer '{}' failed in {} on ", name_, method);
-      return DeviceError(cause.starts_with(start) ? std::string(cause)
-                                                  : fmt::format("{}{}: {}", start, device->name, cause));
+      return DeviceError(cause.starts_with(start)
+                             ? std::string(cause)
+                             : fmt::format("{}{}: {}", start, device->name, cause));
     };
     try {
       pass.stream->run_foreign([named, call = std::move(call)] {

@@ -125,12 +125,11 @@ Value append_target(Network& network, const Field& field) {
   return append(network, field.name, NodeKind::target, {}, [&](Node& node) { node.field = field; });
 }
 
-void append_loss(Network& network, nn::LossKind kind, Value prediction, Value target,
-                 float weight, std::shared_ptr<const Loss> custom = nullptr) {
+void append_loss(Network& network, nn::LossKind kind, Value prediction, Value target, float weight,
+                 std::shared_ptr<const Loss> custom = nullptr) {
   constexpr std::array kNames{"cross_entropy", "mse", "loss"};
-  const std::string name =
-      fmt::format("{}({})", kNames[static_cast<std::size_t>(kind)],
-                  network.indices(NodeKind::loss).size());
+  const std::string name = fmt::format("{}({})", kNames[static_cast<std::size_t>(kind)],
+                                       network.indices(NodeKind::loss).size());
   append(network, name, NodeKind::loss, {prediction, target}, [&](Node& node) {
     const Node& wanted = node_of(network, target);
     if (wanted.kind != NodeKind::target) {
@@ -236,9 +235,8 @@ Value Model::dropout(const std::string& name, Value x, float probability) {
 }
 
 Value Model::concat(const std::string& name, const std::vector<Value>& parts) {
-  return append(*network_, name, NodeKind::layer, parts, [&](Node& node) {
-    node.layer = nn::make_concat(operands(*network_, parts));
-  });
+  return append(*network_, name, NodeKind::layer, parts,
+                [&](Node& node) { node.layer = nn::make_concat(operands(*network_, parts)); });
 }
 
 Value Model::upsample(const std::string& name, Value x, Size2d factor) {

@@ -112,7 +112,8 @@ class Generator {
     }
     const nn::Signature& signature = nodes_[node].signature();
     const nn::Reads& first = signature.input_gradient_reads;
-    const nn::Reads& second = nodes_[node].runs_weight_pass() ? signature.weight_gradient_reads : first;
+    const nn::Reads& second =
+        nodes_[node].runs_weight_pass() ? signature.weight_gradient_reads : first;
     return {std::max(first.inputs, second.inputs), first.output || second.output,
             !signature.saved.empty() && (first.saved || second.saved)};
   }
@@ -163,8 +164,9 @@ class Generator {
     step.output = values_[stage][node] = new_value(stage, node);
     for (const nn::SavedSpec& spec : signature.saved) {
       const nn::SavedSpec saved = spec.in(options_.precision);
-      step.saved.push_back(
-          options_.training || signature.always_saves ? new_buffer(stage, {saved.row_bytes, saved.fixed_bytes}) : kNone);
+      step.saved.push_back(options_.training || signature.always_saves
+                               ? new_buffer(stage, {saved.row_bytes, saved.fixed_bytes})
+                               : kNone);
     }
     saved_[node] = step.saved;
     if (signature.random && options_.training) {

@@ -99,8 +99,7 @@ std::vector<Evaluation> Ensemble::evaluate_members(const Batch& batch, bool with
 
 EnsembleEvaluation Ensemble::evaluate(const Batch& batch) {
   EnsembleEvaluation result{evaluate_members(batch, true)};
-  result.average =
-      runtime::score_average(members_[0].engine_->machine(), result.members, batch);
+  result.average = runtime::score_average(members_[0].engine_->machine(), result.members, batch);
   return result;
 }
 

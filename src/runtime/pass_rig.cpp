@@ -147,14 +147,14 @@ std::vector<core::RowScore> score_on(core::Device& device, Precision precision,
   for (std::int64_t first = 0; first < std::ssize(scores); first += rows) {
     const std::int64_t count = std::min(rows, std::ssize(scores) - first);
     const std::int64_t workspace = loss.signature().workspace.in(precision).bytes(count);
-    const PassResult result = rig.run(
-        loss, {.mode = core::Mode::evaluate},
-        {count,
-         {{.value = to_activations(prediction.slice(first, count), precision)},
-          {.index = 1, .value = Tensor(target.slice(first, count))},
-          {.part = Part::scores, .value = Tensor(DType::int32, {count, 2})},
-          {.part = Part::input_gradient, .present = false},
-          {.part = Part::workspace, .value = Tensor(DType::uint8, {workspace})}}});
+    const PassResult result =
+        rig.run(loss, {.mode = core::Mode::evaluate},
+                {count,
+                 {{.value = to_activations(prediction.slice(first, count), precision)},
+                  {.index = 1, .value = Tensor(target.slice(first, count))},
+                  {.part = Part::scores, .value = Tensor(DType::int32, {count, 2})},
+                  {.part = Part::input_gradient, .present = false},
+                  {.part = Part::workspace, .value = Tensor(DType::uint8, {workspace})}}});
     std::ranges::copy(result.frame.find(Part::scores)->value.bytes(),
                       reinterpret_cast<std::byte*>(&scores[first]));
   }

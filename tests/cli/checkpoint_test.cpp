@@ -52,7 +52,8 @@ TEST_F(Resume, TenStepsEqualFourAndSixMoreOnAnyCutWithTheStoredSettings) {
   setup = "mkdir -p elsewhere && cd elsewhere";
   for (const char* cut : {"", "--stages 1", "--split-before conv2,fc2 --schedule zb-h1",
                           "--devices cpu:0 --recompute"}) {
-    const Json rest = json_of("train --resume ../four --steps 10 --checkpoint ../ten " + std::string(cut));
+    const Json rest =
+        json_of("train --resume ../four --steps 10 --checkpoint ../ten " + std::string(cut));
     EXPECT_EQ(rest.at("resumed_steps"), 4);
     EXPECT_EQ(rest.at("settings").at("steps"), 10);
     EXPECT_EQ(rest.at("losses"), Json(whole.at("losses").begin() + 4, whole.at("losses").end()));
@@ -63,10 +64,11 @@ TEST_F(Resume, TenStepsEqualFourAndSixMoreOnAnyCutWithTheStoredSettings) {
 }
 
 TEST_F(Resume, NamesEachSettingThatIsOverridden) {
-  notes_of(job + "--epochs 1 --no-shuffle --stages 4 --replicas 2 --micro-batches 2 --checkpoint a");
-  const Finished finished = run(
-      "train --resume a --lr 0.5 --seed 3 --batch 4 --epochs 2 --no-shuffle=false --stages 2 "
-      "--replicas 1 --json");
+  notes_of(job +
+           "--epochs 1 --no-shuffle --stages 4 --replicas 2 --micro-batches 2 --checkpoint a");
+  const Finished finished =
+      run("train --resume a --lr 0.5 --seed 3 --batch 4 --epochs 2 --no-shuffle=false --stages 2 "
+          "--replicas 1 --json");
   EXPECT_THAT(finished.err, HasSubstr("--lr 0.5 overrides the checkpoint's 0.01"));
   EXPECT_THAT(finished.err, HasSubstr("--batch 4 overrides the checkpoint's 8"));
   EXPECT_THAT(finished.err, HasSubstr("--no-shuffle false overrides the checkpoint's true"));
@@ -144,8 +146,8 @@ TEST_F(Resume, AFullDiskLosesNeitherTheRunNorTheEarlierCheckpoint) {
   notes_of(job + "--steps 2 --checkpoint a --save w");
   const std::string before = read_file(folder / "a");
   setup = "ulimit -f " + std::to_string(read_file(folder / "w").size() / 512 + 1);
-  const Finished finished =
-      run("train --resume a --checkpoint a --checkpoint-every 1 --steps 5 --save w --log /dev/full");
+  const Finished finished = run(
+      "train --resume a --checkpoint a --checkpoint-every 1 --steps 5 --save w --log /dev/full");
   EXPECT_EQ(finished.status, 1);
   EXPECT_THAT(finished.err, HasSubstr("step 4 was not saved, and training goes on"));
   EXPECT_THAT(finished.err, HasSubstr("the log has gaps"));
@@ -206,8 +208,9 @@ TEST_F(Resume, AnEnsembleContinuesAndItsCheckpointServesAsWeights) {
 }
 
 TEST_F(Resume, FineTuningReplacesTheClassifierAndFreezesTheRest) {
-  notes_of("train --model cnn --widths 4,4,8 --image-size 4 --classes 2 --data synthetic --steps 1 "
-           "--checkpoint old");
+  notes_of(
+      "train --model cnn --widths 4,4,8 --image-size 4 --classes 2 --data synthetic --steps 1 "
+      "--checkpoint old");
   const std::string tune = "train --weights old --data idx --batch 8 --steps 2 ";
   expect_refusal(tune, {"--replace-classifier"});
   expect_refusal(tune + "--classes 4", {"fc2.weight is [2, 8] and not [4, 8]", "--replace-class"});
@@ -226,14 +229,16 @@ TEST_F(Resume, FineTuningReplacesTheClassifierAndFreezesTheRest) {
 
 // The first release wrote these files, and they are never written again:
 //   millrace train --model cnn --widths 2,2,4 --image-size 4 --classes 3 --data synthetic --batch 8
-//     --lr 0.05 --lr-schedule cosine --steps 6 --checkpoint version1.ckpt --save version1.safetensors
+//     --lr 0.05 --lr-schedule cosine --steps 6 --checkpoint version1.ckpt --save
+//     version1.safetensors
 // The losses are those of steps 7 to 9 in that release.
 TEST_F(Resume, FilesOfVersionOneStillLoadAndContinue) {
   const std::string files = MILLRACE_TESTS_DIR "/cli/version1";
   const Json losses = json_of("train --steps 9 --resume '" + files + ".ckpt'").at("losses");
   EXPECT_LT(relative_error(losses.get<std::vector<double>>(), std::vector{LOSSES}), 1e-5);
   for (const char* kind : {".ckpt'", ".safetensors'"}) {
-    EXPECT_NEAR(json_of("eval --data synthetic --weights '" + files + kind).at("loss"), EVALLOSS, 1e-5);
+    EXPECT_NEAR(json_of("eval --data synthetic --weights '" + files + kind).at("loss"), EVALLOSS,
+                1e-5);
   }
 }
 

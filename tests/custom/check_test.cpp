@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "custom/layers.hpp"
 
 namespace millrace::test {
@@ -22,8 +24,8 @@ TEST_P(OnEachDevice, RightLayersAndLossesPassTheirChecksOnAnyData) {
     EXPECT_NO_THROW(check_loss(*own_mse(), {width}, {.shape = {width}}, device, options));
   }
   EXPECT_NO_THROW(check_layer(*growth(), {{4}}, device));
-  EXPECT_NO_THROW(check_layer(
-      *growth([](LayerDescription& own) { own.fused_gradients = true; }), {{4}}, device));
+  EXPECT_NO_THROW(check_layer(*growth([](LayerDescription& own) { own.fused_gradients = true; }),
+                              {{4}}, device));
 }
 
 TEST_P(OnEachDevice, AKinkIsNoMistake) {

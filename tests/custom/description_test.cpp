@@ -14,7 +14,10 @@ TEST(Description, AWrongOneIsRefusedWithTheLayersName) {
       {[](auto& own) { own.statistics = own.parameters; }, "'rate' is empty or taken"},
       {[](auto& own) { own.parameters[0].shape = {0}; }, "'rate' has the shape [0]"},
       {[](auto& own) { own.parameters[0].initializer.value = NAN; }, "initialised with nan"},
-      {[](auto& own) { own.saved = {Storage{{1 << 16, 1 << 16}}}; }, "a saved tensor has"},
+      {[](auto& own) {
+         own.saved = {Storage{{1 << 16, 1 << 16}}};
+       },
+       "a saved tensor has"},
       {[](auto& own) { own.workspace = Storage{{0}}; }, "its workspace has"},
       {[](auto& own) { own.flops.forward = -1; }, "costs -1 flops"},
       {[](auto& own) { own.support = {.cpu = false}; }, "supports no device"}};

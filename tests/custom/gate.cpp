@@ -66,10 +66,10 @@ class Gate final : public Layer {
     if (makes(Mistake::assumes_every_gradient)) {
       static_cast<void>(pass.input_gradients[1].get<float>());
     }
-    const float scale = makes(Mistake::wrong_input_gradient)                          ? 1.02F
-                        : makes(Mistake::keeps_a_value)                               ? kept_
+    const float scale = makes(Mistake::wrong_input_gradient)                       ? 1.02F
+                        : makes(Mistake::keeps_a_value)                            ? kept_
                         : makes(Mistake::skips_both_gradients) && !da.is_present() ? 0.0F
-                                                                                      : 1.0F;
+                                                                                   : 1.0F;
     const bool adds = makes(Mistake::adds_to_input_gradient);
     for_each_item(pass, at.count, [=](int64_t i) {
       if (da.is_present()) {
@@ -128,10 +128,10 @@ class Gate final : public Layer {
   [[nodiscard]] bool makes(Mistake mistake) const { return mistake == mistake_; }
 
   [[nodiscard]] Operands operands(const LayerPass& pass) const {
-    const bool draws =
-        makes(Mistake::draws_only_in_train) ? pass.mode == Mode::train : pass.mode != Mode::evaluate;
-    return {{pass, pass.inputs[0]},     {pass, pass.inputs[1]},        {pass, pass.parameters[0]},
-            {pass, pass.parameters[1]}, {pass, pass.statistics[0]},    {pass, pass.saved[0]},
+    const bool draws = makes(Mistake::draws_only_in_train) ? pass.mode == Mode::train
+                                                           : pass.mode != Mode::evaluate;
+    return {{pass, pass.inputs[0]},       {pass, pass.inputs[1]},        {pass, pass.parameters[0]},
+            {pass, pass.parameters[1]},   {pass, pass.statistics[0]},    {pass, pass.saved[0]},
             {pass, pass.output_gradient}, draws ? Draws(pass) : Draws(), pass.output.count,
             pass.parameters[0].count};
   }

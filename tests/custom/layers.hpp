@@ -47,8 +47,9 @@ enum class Mistake : std::uint8_t {
 
 constexpr Support kEverywhere{.cuda = true, .bf16 = true};
 
-/// y = tanh(weight[c] * a + bias) * b. Training drops a quarter of y and follows the mean of a, which
-/// evaluation subtracts from a. It uses saved tensors, workspace and random numbers in every pass.
+/// y = tanh(weight[c] * a + bias) * b. Training drops a quarter of y and follows the mean of a,
+/// which evaluation subtracts from a. It uses saved tensors, workspace and random numbers in every
+/// pass.
 [[nodiscard]] std::shared_ptr<Layer> gate(Mistake mistake = Mistake::none);
 
 /// y = exp(rate * x), whose gradient passes read the output alone. `edit` changes its description,

@@ -1,7 +1,7 @@
 #pragma once
 
-// One body for the CPU and the simulated GPU. There every access is seen, so a pass that the program
-// orders wrongly, or gives a dead tensor, fails the test.
+// One body for the CPU and the simulated GPU. There every access is seen, so a pass that the
+// program orders wrongly, or gives a dead tensor, fails the test.
 
 #include <array>
 

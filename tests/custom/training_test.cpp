@@ -71,7 +71,8 @@ TEST_P(OnEachDevice, APipelinesGradientsMatchFiniteDifferencesOfItsLoss) {
       moved.set_weights(weights);
       return moved.forward_backward(views_of(batch)).loss();
     };
-    EXPECT_NEAR(entry.second.values<float>().back(), (loss_at(0.01F) - loss_at(-0.01F)) / 0.02, 2e-4)
+    EXPECT_NEAR(entry.second.values<float>().back(), (loss_at(0.01F) - loss_at(-0.01F)) / 0.02,
+                2e-4)
         << entry.first;
   }
 }
@@ -138,8 +139,9 @@ TEST_P(OnEachDevice, APassThatNobodyNeedsIsNotCalled) {
   const auto passes = [&](const std::string& frozen) {
     std::set<std::string> called;
     const Model model = hooked([&](const std::string& name, auto&) { called.insert(name); });
-    static_cast<void>(trained_weights(
-        model, GetParam(), {.batch = 2, .parameter_groups = {{.names = {frozen}, .frozen = true}}}));
+    static_cast<void>(
+        trained_weights(model, GetParam(),
+                        {.batch = 2, .parameter_groups = {{.names = {frozen}, .frozen = true}}}));
     return called;
   };
   EXPECT_EQ(passes("fc"), (std::set<std::string>{"forward", "weight_gradient"}));

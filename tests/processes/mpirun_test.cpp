@@ -151,7 +151,8 @@ TEST_F(Mpirun, ResumesOneProcessesRunAndPausesTogether) {
   ASSERT_EQ(run(job + "--steps 7 --save whole").status, 0);
   ASSERT_EQ(run(job + "--steps 2 --checkpoint a").status, 0);
   const Finished two = run_two(
-      "train --resume a --checkpoint a --checkpoint-every 2 --eval-every 3 --steps 7 --save resumed");
+      "train --resume a --checkpoint a --checkpoint-every 2 --eval-every 3 --steps 7 --save "
+      "resumed");
   ASSERT_EQ(two.status, 0) << two.err;
   EXPECT_EQ(occurrences(two.err, "saved step"), 3) << two.err;
   EXPECT_EQ(occurrences(two.err, "test accuracy"), 2) << two.err;

@@ -103,7 +103,8 @@ TEST_F(CheckpointFiles, ThatDoNotFitAreNamedAndChangeNothing) {
   const TensorMap before = other.weights();
   EXPECT_ERROR(load_checkpoint(other, path), DataError, "state of adam", "is sgd with momentum");
   Trainer wider = make_trainer(chain(2, 5), {{.batch = 4}});
-  EXPECT_ERROR(load_checkpoint(wider, path), DataError, path, "fc0.weight is [3, 3] and not [5, 5]");
+  EXPECT_ERROR(load_checkpoint(wider, path), DataError, path,
+               "fc0.weight is [3, 3] and not [5, 5]");
 
   Safetensors contents = read_safetensors(path);
   write_file(path, read_file(path).substr(0, read_file(path).size() - 1));

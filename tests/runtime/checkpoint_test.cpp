@@ -101,8 +101,10 @@ TEST_F(Replicas, ResumeExactlyWhetherOrNotTheOptimizerIsSharded) {
   const std::vector<ParameterGroup> frozen{{.names = {"stem"}, .frozen = true}};
   for (const auto& groups : {std::vector<ParameterGroup>(), frozen}) {
     const auto on = [&](int stages, bool sharded) {
-      Recipe recipe = recipe_on(
-          {.stages = stages, .replicas = 2, .shard_optimizer = sharded, .parameter_groups = groups});
+      Recipe recipe = recipe_on({.stages = stages,
+                                 .replicas = 2,
+                                 .shard_optimizer = sharded,
+                                 .parameter_groups = groups});
       recipe.options.clip_grad_norm = 0;  // Shares sum the norm in another order.
       return recipe;
     };
@@ -113,11 +115,12 @@ TEST_F(Replicas, ResumeExactlyWhetherOrNotTheOptimizerIsSharded) {
 TEST_F(Replicas, ASaveOnFourStagesByTwoLoadsOnTwoByOne) {
   const TemporaryFolder folder;
   const Leg plain = run_leg(recipe_on({.stages = 4, .replicas = 2}), "", 3, folder.file("plain"));
-  const Leg sharded = run_leg(recipe_on({.stages = 4, .replicas = 2, .shard_optimizer = true}), "", 3,
-                              folder.file("sharded"));
+  const Leg sharded = run_leg(recipe_on({.stages = 4, .replicas = 2, .shard_optimizer = true}), "",
+                              3, folder.file("sharded"));
   EXPECT_TRUE(all_close(sharded.state, plain.state, 1e-5));
   for (const auto& [name, leg] : {std::pair{"plain", plain}, {"sharded", sharded}}) {
-    const Leg loaded = run_leg(recipe_on({.stages = 2}), folder.file(name), 3, folder.file("again"));
+    const Leg loaded =
+        run_leg(recipe_on({.stages = 2}), folder.file(name), 3, folder.file("again"));
     EXPECT_TRUE(same_bits(loaded.state, leg.state)) << name;
   }
 }

@@ -30,7 +30,9 @@ Taps taps_of(const Axis& axis, Interpolation interpolation, bool reversed) {
   const double step = axis.source_count / static_cast<double>(axis.resized);
   const double stretch = std::max(step, 1.0);  // Widening the filter is what antialiases.
   const double reach = (interpolation == Interpolation::bilinear ? 1 : 2) * stretch;
-  const auto centre = [&](int i) { return (static_cast<double>(axis.kept_first + i) + 0.5) * step; };
+  const auto centre = [&](int i) {
+    return (static_cast<double>(axis.kept_first + i) + 0.5) * step;
+  };
   const auto edge = [&](double at) {
     return std::clamp(static_cast<int>(std::floor(at + 0.5)), 0, axis.source_count);
   };

@@ -26,9 +26,10 @@ class Trial {
 
   void check_all() {
     if (const Cell* cell = differing(subject_.run(call_, before_))) {
-      reject("gives other bits in {} when it runs again; sum in a fixed order, without atomics, "
-             "draw from pass.random(), and keep no state in the object",
-             cell->name);
+      reject(
+          "gives other bits in {} when it runs again; sum in a fixed order, without atomics, "
+          "draw from pass.random(), and keep no state in the object",
+          cell->name);
     }
     check_surroundings();
     for (std::size_t i = 0; i < before_.cells.size(); ++i) {
@@ -69,9 +70,10 @@ class Trial {
   void check_interleaving(const Frame& other) {
     const Frame later = subject_.trained(other);
     if (const Cell* cell = differing(subject_.run(call_, before_))) {
-      reject("gives other bits in {} after another micro-batch's passes; keep no state in the "
-             "object, and hand values on in saved tensors",
-             cell->name);
+      reject(
+          "gives other bits in {} after another micro-batch's passes; keep no state in the "
+          "object, and hand values on in saved tensors",
+          cell->name);
     }
     Frame advanced = before_;
     for (std::size_t i = 0; i < advanced.cells.size(); ++i) {
@@ -82,9 +84,10 @@ class Trial {
     // The statistics that a forward pass updates are no results of its recomputation.
     const PassCall again{call_.kind, core::Mode::recompute};
     if (const Cell* cell = differing(subject_.run(call_, advanced), again)) {
-      reject("makes {} depend on running statistics, which other micro-batches change before it "
-             "is recomputed or differentiated; read those only in Mode::evaluate",
-             cell->name);
+      reject(
+          "makes {} depend on running statistics, which other micro-batches change before it "
+          "is recomputed or differentiated; read those only in Mode::evaluate",
+          cell->name);
     }
   }
 
@@ -134,9 +137,10 @@ class Trial {
         continue;
       }
       if (std::ranges::count(second, kOtherFill) < std::ssize(second)) {
-        reject("reads {} before it writes it; that holds rubbish at first, so assign to it rather "
-               "than add to it",
-               cell.name);
+        reject(
+            "reads {} before it writes it; that holds rubbish at first, so assign to it rather "
+            "than add to it",
+            cell.name);
       }
       unwritten = unwritten.value_or(element);
     }
@@ -152,9 +156,10 @@ class Trial {
 
   void check_workspace(std::size_t index) {
     if (const Cell* cell = differing(run_filled(index, std::byte{0}))) {
-      reject("reads the workspace before it writes it, to compute {}; nothing lasts there between "
-             "passes, so clear it first or use a saved tensor",
-             cell->name);
+      reject(
+          "reads the workspace before it writes it, to compute {}; nothing lasts there between "
+          "passes, so clear it first or use a saved tensor",
+          cell->name);
     }
   }
 
@@ -174,9 +179,10 @@ class Trial {
         continue;
       }
       if (!std::ranges::all_of(numbers_of(cell), [](float x) { return std::isfinite(x); })) {
-        reject("puts NaN or infinity into {}; read only what was written, and if the inputs have "
-               "a range, give some in CheckOptions::inputs",
-               cell.name);
+        reject(
+            "puts NaN or infinity into {}; read only what was written, and if the inputs have "
+            "a range, give some in CheckOptions::inputs",
+            cell.name);
       }
       if (cell.part == Part::scores) {
         check_correct_counts(cell.value.values<std::int32_t>());
@@ -236,9 +242,10 @@ class Trial {
       return;
     }
     if (const Cell* cell = differing(subject_.run(call, before_))) {
-      reject("gives other bits in {} when a CUDA graph replays it; enqueue all its work on "
-             "pass.stream and leave none to the host, or clear support.graphs",
-             cell->name);
+      reject(
+          "gives other bits in {} when a CUDA graph replays it; enqueue all its work on "
+          "pass.stream and leave none to the host, or clear support.graphs",
+          cell->name);
     }
   }
 
