@@ -20,6 +20,8 @@ function(millrace_install_rpath target folder)
     /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE})
   set_target_properties(${target} PROPERTIES
     INSTALL_RPATH "${folders}" INSTALL_RPATH_USE_LINK_PATH ON)
+  # Else CMake keeps room for it with empty entries, which the loader takes for the current folder.
+  set_target_properties(${target} PROPERTIES BUILD_WITH_INSTALL_RPATH ${PROJECT_IS_TOP_LEVEL})
 endfunction()
 
 millrace_install_rpath(millrace_shared ${CMAKE_INSTALL_FULL_LIBDIR})

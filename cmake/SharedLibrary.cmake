@@ -9,6 +9,8 @@ add_library(millrace_shared SHARED ${objects})
 add_library(millrace::millrace ALIAS millrace_shared)
 
 target_compile_features(millrace_shared INTERFACE cxx_std_20)
+# For a user's own kernels. CMake before 3.25.2 does not know that nvcc has C++20.
+target_compile_options(millrace_shared INTERFACE $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-std=c++20>)
 target_include_directories(millrace_shared
   INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(millrace_shared PRIVATE millrace)
