@@ -16,10 +16,31 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def sources_of(unit: str) -> set[Path]:
+    if Path(unit).parent.name != "Unity":
+        return {Path(unit)}
+    return {Path(name) for name in re.findall(r'#include "(.+)"', Path(unit).read_text())}
+
+
+def without_repeats(units: set[str]) -> list[str]:
+    """Largest first, so that no core waits at the end. Programs that share a file check it once."""
+    sources = {unit: sources_of(unit) for unit in sorted(units)}
+    checked: set[Path] = set()
+    kept = []
+    for unit in sorted(sources, key=lambda unit: -sum(s.stat().st_size for s in sources[unit])):
+        if not sources[unit] <= checked:
+            kept.append(unit)
+            # A file with conditions may be another text in another program.
+            checked |= {source for source in sources[unit] if "#if" not in source.read_text()}
+    return kept
+
+
 def select_units(build: Path, pattern: str) -> list[str]:
     entries = json.loads((build / "compile_commands.json").read_text())
     units = {entry["file"] for entry in entries if "nvcc" not in entry["command"]}
-    return sorted(unit for unit in units if re.search(pattern, unit.removeprefix(str(ROOT))))
+    return without_repeats(
+        {unit for unit in units if re.search(pattern, unit.removeprefix(str(ROOT)))}
+    )
 
 
 def check(build: Path, unit: str) -> bool:
