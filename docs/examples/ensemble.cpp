@@ -22,12 +22,17 @@ int main() try {
 
   mr::Loader rows(data, {.batch = 256, .purpose = mr::Purpose::evaluate});
   const mr::EnsembleEvaluation score = ensemble.evaluate(rows.next());
+  double mean_loss = 0;
   for (int i = 0; i < ensemble.size(); ++i) {
+    mean_loss += score.members[i].loss / kMembers;
     std::printf("member %d: loss %.3f\n", i, score.members[i].loss);
     ensemble.member(i).save_weights("member" + std::to_string(i) + ".safetensors");
   }
   std::printf("together: loss %.3f, %ld of %ld correct\n", score.average.loss,
               score.average.correct, score.average.total);
+
+  // Cross-entropy is convex, so the average of members that differ beats their mean loss.
+  return score.average.loss < mean_loss && score.average.correct > 230 ? 0 : 1;
 } catch (const mr::Error& error) {
   std::fprintf(stderr, "error: %s\n", error.what());
   return 1;

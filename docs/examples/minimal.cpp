@@ -40,8 +40,10 @@ int main(int argc, char** argv) try {
     }
   }
 
-  std::printf("accuracy %.3f\n", accuracy(trainer, data.test ? data.test : data.train));
+  const double score = accuracy(trainer, data.test ? data.test : data.train);
+  std::printf("accuracy %.3f\n", score);
   trainer.save_weights("cnn.safetensors");  // In PyTorch's names and layouts.
+  return score > 0.8 ? 0 : 1;
 } catch (const mr::Error& error) {
   std::fprintf(stderr, "error: %s\n", error.what());
   return 1;
