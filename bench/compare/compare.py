@@ -15,16 +15,30 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from remembered import Remembered
 from results import Record, Result, judge, ratio_table, side_table, time_text
-from rows import Row, all_rows
+from rows import FASHION_MNIST, Row, all_rows
 from search import default_settings, search
-from sides import MILLRACE, Failure, Machine, Run, Settings, Side, as_flags, execute, run_side
+from sides import (
+    MILLRACE,
+    PYTORCH,
+    Failure,
+    Machine,
+    Run,
+    Settings,
+    Side,
+    as_flags,
+    execute,
+    run_side,
+)
 
 SCHEMA_VERSION = 1
 QUICK_SEARCH_STEPS = 40  # Where a step takes milliseconds.
+SEARCH_AGAIN = {"millrace": [MILLRACE], "pytorch": [PYTORCH], "both": [MILLRACE, PYTORCH]}
 FIND_TORCH = """
-import importlib.util, sys
-sys.exit(not all(importlib.util.find_spec(name) for name in ("torch", "torchvision")))
+import importlib.metadata, importlib.util
+assert importlib.util.find_spec("torchvision")
+print(importlib.metadata.version("torch"))
 """
 
 
@@ -41,19 +55,23 @@ def parse_arguments() -> argparse.Namespace:
     add("--library-path", help=argparse.SUPPRESS)  # For packed programs, and not for PyTorch.
     add("--rows", metavar="REGEX", help="the rows whose whole names match, optional ones too")
     add("--list", action="store_true", help="name the rows, and run nothing")
-    add("--rounds", type=count, default=3, help="runs of each side (default 3)")
-    add("--steps", type=count, help="timed steps in a run (default 2 on the CPU, 30 on GPUs)")
+    add("--rounds", type=count, default=2, help="runs of each side (default 2)")
+    add("--steps", type=count, help="timed steps in a run (default 3 on the CPU, 30 on GPUs)")
     add("--search-steps", type=count, default=1, help="timed ResNet steps in a trial on the CPU")
-    add("--no-search", action="store_true", help="take each side's default settings")
-    add("--reuse", type=Path, metavar="FILE", help="take the settings that an earlier JSON has")
+    add("--settings", type=Path, metavar="FILE", help="keeps the best (build/bench-settings.json)")
+    add("--search-again", choices=SEARCH_AGAIN, help="do not take these sides' kept settings")
+    amount = parser.add_mutually_exclusive_group().add_argument
+    amount("--search-only", action="store_true", help="find and keep settings; measure nothing")
+    amount("--no-search", action="store_true", help="where none are kept, take the defaults")
     add("--output", type=Path, metavar="FILE", help="the JSON (default build/bench.json)")
-    add("--data", default="/usr/share/datasets/fashion-mnist", help="Fashion-MNIST's folder")
+    add("--data", default=FASHION_MNIST, help="Fashion-MNIST's folder")
     add("--tiny", action="store_true", help="rehearse at sizes that measure nothing")
     add("--simulated", action="store_true", help="the same, with simulated GPUs")
     options = parser.parse_args()
     options.tiny |= options.simulated
-    name = "bench-rehearsal.json" if options.tiny else "bench.json"
-    options.output = options.output or options.programs / name
+    stem = "bench-rehearsal" if options.tiny else "bench"
+    options.output = options.output or options.programs / f"{stem}.json"
+    options.settings = options.settings or options.programs / f"{stem}-settings.json"
     return options
 
 
@@ -61,12 +79,15 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def torch_python() -> str:
+def find_torch() -> tuple[str, str]:
+    """The Python that has PyTorch, and PyTorch's version. Both are empty if there is none."""
     python = os.environ.get("MILLRACE_TORCH_PYTHON") or sys.executable
     try:
-        return python if subprocess.call([python, "-c", FIND_TORCH]) == 0 else ""
-    except OSError:
-        return ""
+        command = [python, "-c", FIND_TORCH]
+        found = subprocess.run(command, capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return "", ""
+    return python, found.stdout.strip()
 
 
 def survey(options: argparse.Namespace) -> tuple[Machine, dict[str, Any]]:
@@ -76,10 +97,11 @@ def survey(options: argparse.Namespace) -> tuple[Machine, dict[str, Any]]:
     listing, resident = execute([*millrace, "devices", "--no-measure", "--json"])
     usable = [device for device in listing["hardware"]["devices"] if not device["problem"]]
     gpus = [device for device in usable if device["name"].startswith("cuda:")]
+    python, torch_version = find_torch()
     machine = Machine(
         millrace,
         [*prefix, f"{options.programs}/bench/device_bench{options.simulated * '_simgpu'}"],
-        torch_python(),
+        python,
         sorted(os.sched_getaffinity(0))[: usable[-1]["threads"]],  # The cgroup may allow fewer.
         [gpu["name"] for gpu in gpus],
         options.simulated,
@@ -90,7 +112,8 @@ def survey(options: argparse.Namespace) -> tuple[Machine, dict[str, Any]]:
         "command": shlex.join(["./run", "bench", *sys.argv[1:]]),
         "date": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         "rehearsal": options.tiny,
-        "versions": {"Millrace": listing["version"]},
+        "versions": {"Millrace": listing["version"]}
+        | ({"PyTorch": torch_version} if python else {}),
         "system": platform.platform(),
         "hardware": listing["hardware"],
         "gpu_precision": "bf16" if all("bf16" in gpu["precisions"] for gpu in gpus) else "fp32",
@@ -106,18 +129,6 @@ def choose_rows(rows: Sequence[Row], pattern: str | None) -> list[Row]:
         names = ", ".join(row.name for row in rows)
         raise ValueError(f"no row matches '{pattern}'; they are {names}")
     return chosen
-
-
-def earlier_settings(path: Path | None) -> dict[str, Settings]:
-    if path is None:
-        return {}
-    try:
-        earlier = json.loads(path.read_text(encoding="utf-8"))
-        if earlier["schema_version"] == SCHEMA_VERSION:
-            return {name: dict(each) for name, each in earlier["best_settings"].items()}
-    except (ValueError, LookupError, TypeError, AttributeError):
-        pass
-    raise ValueError(f"{path} is not this version's JSON; leave out --reuse to search again")
 
 
 def find_settings(machine: Machine, side: Side, record: Record, search_steps: int) -> Settings:
@@ -139,33 +150,45 @@ def find_settings(machine: Machine, side: Side, record: Record, search_steps: in
     return search(side, attempt, record.trials)
 
 
+def with_known_allocator(side: Side, others: Sequence[Side], remembered: Remembered) -> Side:
+    """The first side to compare the allocators decides for all that have its model."""
+    for other in others:
+        known = remembered.get(other) or {}
+        if other.work.model == side.work.model and "allocator" in known:
+            only = [{"allocator": known["allocator"]}]
+            axes = [only if "allocator" in axis[0] else axis for axis in side.axes]
+            return dataclasses.replace(side, axes=axes)
+    return side
+
+
 def settle(
     machine: Machine,
     sides: Sequence[Side],
+    every_side: Sequence[Side],
     records: Mapping[str, Record],
-    best: dict[str, Settings],
+    remembered: Remembered,
     options: argparse.Namespace,
 ) -> None:
-    """Gives each side its settings, and adds those that a search found to `best`."""
-    allocators: dict[str, Settings] = {}  # The first side to compare them decides for its model.
+    """Gives each side its settings: those that were kept, else those that a search finds."""
+    for side in sides:
+        if side.program in SEARCH_AGAIN.get(options.search_again, []):
+            remembered.forget(side)
     for side in sides:
         record = records[side.name]
-        if known := allocators.get(side.work.model):
-            axes = [[known] if "allocator" in axis[0] else axis for axis in side.axes]
-            side = dataclasses.replace(side, axes=axes)
-        if side.name in best:
-            record.settings = best[side.name]
+        narrowed = with_known_allocator(side, every_side, remembered)
+        if (kept := remembered.get(side)) is not None:
+            record.settings, record.origin = kept, "an earlier search"
         elif options.no_search or not side.axes:
-            record.settings = default_settings(side)
+            record.settings = default_settings(narrowed)
+            record.origin = "the defaults" if side.axes else "the row"
         else:
             try:
-                found = find_settings(machine, side, record, options.search_steps)
-                record.settings = best[side.name] = found
+                record.settings = find_settings(machine, narrowed, record, options.search_steps)
+                record.origin = "a search"
+                remembered.put(side, record.settings)
             except Failure as failure:
                 record.failure = str(failure)
                 say(f"{side.name}: {failure}")
-        if "allocator" in record.settings:
-            allocators.setdefault(side.work.model, {"allocator": record.settings["allocator"]})
 
 
 def run_round(
@@ -217,24 +240,32 @@ def sides_of(rows: Sequence[Row]) -> list[Side]:
     return list({side.name: side for row in rows for side in row.sides()}.values())
 
 
-def add_context(sides: Sequence[Side], records: Mapping[str, Record], context: Any) -> None:
+def add_baselines(sides: Sequence[Side], records: Mapping[str, Record], context: Any) -> None:
     for side in sides:
         for run in records[side.name].runs:
-            if "torch" in run.details:
-                context["versions"]["PyTorch"] = run.details["torch"]
             if side.program == MILLRACE and not side.gpus:
                 processes = int(side.fixed.get("processes", 1))
                 run.details["baseline_bytes"] = processes * context["millrace_baseline_bytes"]
 
 
+class Interrupted(BaseException):
+    """Holds the signal's number. As an exception, it also ends the side that is running."""
+
+
+def interrupt(number: int, _: object) -> None:
+    raise Interrupted(number)
+
+
 def main(options: argparse.Namespace) -> int:
+    start = time.monotonic()
     machine, context = survey(options)
-    rows = all_rows(options.tiny, options.steps, options.data, context["gpu_precision"])
+    every_row = all_rows(options.tiny, options.steps, options.data, context["gpu_precision"])
     if options.list:
-        print("\n".join(f"{r.name:18}{r.title}{r.optional * ' (optional)'}" for r in rows))
+        print("\n".join(f"{r.name:18}{r.title}{r.optional * ' (optional)'}" for r in every_row))
         return 0
-    rows = choose_rows(rows, options.rows)
-    best = earlier_settings(options.reuse)
+    rows = choose_rows(every_row, options.rows)
+    hardware = [device["description"] for device in context["hardware"]["devices"]]
+    remembered = Remembered(options.settings, hardware, context["versions"].get("PyTorch", ""))
     options.output.open("a").close()  # Refuses a bad path before the wait.
 
     sides = sides_of(rows)
@@ -243,28 +274,32 @@ def main(options: argparse.Namespace) -> int:
     ready = [side for side in ready if not records[side.name].obstacle]
     status = 0
     try:
-        settle(machine, ready, records, best, options)
+        settle(machine, ready, sides_of(every_row), records, remembered, options)
+        if options.search_only:
+            say(f"after {time.monotonic() - start:.0f} s, the settings are in {options.settings}")
+            return int(any(record.failure for record in records.values()))
         for index in range(options.rounds):
             run_round(machine, ready, records, index)
-    except KeyboardInterrupt:  # What was measured so far is still reported.
-        status = 128 + signal.SIGINT
+    except Interrupted as signalled:  # What was measured so far is still reported.
+        status = 128 + signalled.args[0]
 
-    add_context(sides, records, context)
+    add_baselines(sides, records, context)
     results = {row.name: judge(row, records, options.tiny) for row in rows}
-    context["best_settings"] = best
     context["rows"] = [dataclasses.asdict(result) for result in results.values()]
     context["sides"] = {name: dataclasses.asdict(record) for name, record in records.items()}
     options.output.write_text(json.dumps(context, indent=1) + "\n", encoding="utf-8")
-    say(f"the raw times are in {options.output}")
+    say(f"after {time.monotonic() - start:.0f} s, the raw times are in {options.output}")
     print(report(rows, results, records, context))
     return status or int(any(result.failed for result in results.values()))
 
 
 if __name__ == "__main__":
-    # As an exception, it also ends the side that is running.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
     try:
         sys.exit(main(parse_arguments()))
+    except Interrupted as signalled:
+        sys.exit(128 + signalled.args[0])
     except (Failure, OSError, ValueError, re.error) as error:
         say(f"bench: {error}")
         sys.exit(2)

@@ -8,8 +8,8 @@ from rows import Measure, Row
 from search import Trial
 from sides import KERNELS, Run, Settings, Side, as_flags
 
-# Smaller kernels last a few microseconds, so their time is latency and not bandwidth.
-LARGE_KERNEL_BYTES = 16 << 20
+# On an H100 a smaller kernel lasts under 20 microseconds, of which a launch is over a tenth.
+LARGE_KERNEL_BYTES = 64 << 20
 SHARES = (Measure.LINEAR, Measure.CEILING, Measure.BANDWIDTH)
 LESS_IS_BETTER = (Measure.MEMORY, Measure.ADDED_MEMORY)
 
@@ -19,6 +19,7 @@ class Record:
     """All that is known of one side."""
 
     settings: Settings = field(default_factory=dict)
+    origin: str = ""  # Of the settings.
     trials: list[Trial] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)  # One for each round.
     obstacle: str = ""
@@ -187,6 +188,6 @@ def side_table(sides: Sequence[Side], records: Mapping[str, Record]) -> str:
             flags = " ".join(as_flags(record.settings))
             baseline = bytes_text(record.baseline_bytes()) if record.baseline_bytes() else ""
             peak = bytes_text(record.peak_bytes())
-            lines.append([side.name, f"`{flags}`" if flags else "", peak, baseline])
-    heading = ["Side", "Settings", "Peak memory", "Before the model"]
+            lines.append([side.name, f"`{flags}`" if flags else "", record.origin, peak, baseline])
+    heading = ["Side", "Settings", "From", "Peak memory", "Before the model"]
     return markdown(heading, lines) if lines else ""

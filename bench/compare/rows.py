@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from sides import KERNELS, MILLRACE, PYTORCH, Settings, Side, Work, allocators
 
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 EPOCH_STEPS = 60_000 // 128
 UNPREDICTED: Settings = {"no-predict": True}
 PINNED: Settings = {"threads": 1, "pin-threads": True}
@@ -67,7 +68,7 @@ def speed_rows(work: Work) -> list[Row]:
         work,
         2,
         {"stages": 2},
-        axis("micro-batches", 4, 8, 2),
+        axis("micro-batches", 8, 4, 16),
         axis("schedule", "1f1b", "interleaved", "zb-h1", "zb-v"),
     )
     # DDP rebuilds its buckets in the second step.
@@ -206,7 +207,7 @@ def gpu_rows(large: Work, small: Work, compile_modes: Sequence[str]) -> list[Row
 
 
 def all_rows(tiny: bool, steps: int | None, data: str, gpu_precision: str) -> list[Row]:
-    cpu = Work("resnet50", 128, batch=32, steps=steps or 2, warmup=1)
+    cpu = Work("resnet50", 128, batch=32, steps=steps or 3, warmup=1)
     epoch = Work("cnn", 28, 128, EPOCH_STEPS, warmup=5, channels=1, classes=10, data=data)
     large = Work("resnet50", 224, 256, steps or 30, warmup=10, precision=gpu_precision)
     small = replace(large, batch=8)

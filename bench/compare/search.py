@@ -35,18 +35,22 @@ def with_cut(settings: Settings, run: Run) -> Settings:
 def search(side: Side, attempt: Callable[[Settings], Run], trials: list[Trial]) -> Settings:
     """Tries each alternative of each axis with the best of the axes before, and logs the trials.
 
-    Settings that fail are passed over. If all do, the last Failure is raised.
+    The axes before the last then get a second turn, since the best number of micro-batches depends
+    on the schedule. No settings run twice. Those that fail are passed over; if all do, the last
+    Failure is raised.
     """
     if all(len(axis) == 1 for axis in side.axes):
         return default_settings(side)
-    changes = [(0, side.axes[0][0])]
-    changes += [(index, other) for index, axis in enumerate(side.axes) for other in axis[1:]]
+    turns = [*range(len(side.axes)), *range(len(side.axes) - 1)]
+    changes = [(index, alternative) for index in turns for alternative in side.axes[index]]
     choices = [axis[0] for axis in side.axes]
     best: Settings | None = None
     shortest = math.inf
     for index, alternative in changes:
         candidate = [*choices[:index], alternative, *choices[index + 1 :]]
         settings = merged(side, candidate)
+        if any(trial.settings == settings for trial in trials):
+            continue
         try:
             run = attempt(settings)
         except Failure as failure:

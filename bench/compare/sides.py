@@ -183,7 +183,6 @@ def run_side(machine: Machine, side: Side, settings: Settings) -> Run:
         return Run(shlex.join(command), [], details=details)
     if side.program == PYTORCH:
         peak = output["peak_bytes"]
-        details["torch"] = output["torch"]
     elif side.gpus:
         peak = sum(output["device_bytes"])
     else:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import torchvision
 from torch import Tensor, nn
 
 Batches = Iterator[tuple[Tensor, Tensor]]
@@ -35,6 +34,8 @@ def cnn_blocks(channels: int, image_size: int, classes: int) -> dict[str, nn.Mod
 
 
 def resnet_blocks(name: str, classes: int) -> dict[str, nn.Module]:
+    import torchvision  # Takes a second or two, which the small CNN need not wait for.
+
     net = torchvision.models.get_model(name, num_classes=classes)
     blocks = {"conv1": nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool)}
     for layer in ("layer1", "layer2", "layer3", "layer4"):

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -78,7 +79,11 @@ def make_pipeline(
     if not options.split_before:
         seconds = torch.tensor(block_seconds(model, images.chunk(options.micro_batches)[0]))
         dist.all_reduce(seconds, dist.ReduceOp.MIN)
-        options.split_before = [names[index] for index in balanced_cut(seconds.tolist(), owners)]
+        cut = balanced_cut(seconds.tolist(), owners)
+        options.split_before = [names[index] for index in cut]
+        if rank == 0:
+            shares = [f"{part.sum() / seconds.sum():.1%}" for part in seconds.tensor_split(cut)]
+            print(f"the stages' shares of the time: {', '.join(shares)}", file=sys.stderr)
     bounds = [0, *map(names.index, options.split_before), len(names)]
 
     copy = options.schedule.startswith("zb")  # Their split backward pass refuses a view.

@@ -7,6 +7,7 @@ a core of its own, and are for the CPU alone.
 
 import argparse
 import contextlib
+import datetime
 import itertools
 import json
 import os
@@ -23,6 +24,7 @@ from torch_models import make_batches, make_model
 
 MODELS = ("cnn", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "trace-only")
+DEADLOCK = datetime.timedelta(minutes=2)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -144,7 +146,7 @@ def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
         first = rank * options.threads
         os.sched_setaffinity(0, [cores[(first + i) % len(cores)] for i in range(options.threads)])
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
+        dist.init_process_group("gloo", f"file://{store}", DEADLOCK, ranks, rank)
     torch.set_flush_denormal(True)
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)

@@ -6,16 +6,18 @@ import subprocess
 import sys
 import tempfile
 import unittest
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "bench/compare"
 sys.path.insert(0, str(SCRIPTS))
 
+from remembered import Remembered  # noqa: E402
 from results import Record, Result, judge, ratio_table  # noqa: E402
-from rows import all_rows, axis  # noqa: E402
-from search import Trial, search  # noqa: E402
-from sides import MILLRACE, Failure, Run, Settings, Side, Work  # noqa: E402
+from rows import FASHION_MNIST, all_rows, axis  # noqa: E402
+from search import Trial, merged, search  # noqa: E402
+from sides import MILLRACE, Failure, Machine, Run, Settings, Side, Work, run_side  # noqa: E402
 
 BUILD = Path(os.environ.get("MILLRACE_BUILD", "build"))
 ROWS = {row.name: row for row in all_rows(False, None, "folder", "bf16")}
@@ -120,6 +122,27 @@ class Searching(unittest.TestCase):
         self.assertEqual(best, {"a": 2, "b": 1, "split-before": "at2"})
         self.assertEqual([trial.seconds for trial in trials], [5, 3, None, 4])
 
+    def test_an_earlier_axis_is_tried_again_once_a_later_one_has_changed(self) -> None:
+        times = {(1, 1): 5.0, (2, 1): 6.0, (3, 1): 7.0, (1, 2): 4.0, (2, 2): 4.5, (3, 2): 3.0}
+
+        def attempt(settings: Settings) -> Run:
+            seconds = times.pop((int(settings["a"]), int(settings["b"])))
+            return Run("", [seconds], details={"settings": {"split_before": []}})
+
+        self.assertEqual(search(self.SIDE, attempt, []), {"a": 3, "b": 2})
+
+    def test_settings_are_kept_for_the_same_work_hardware_and_pytorch(self) -> None:
+        side = ROWS["stages"].sides()[1]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "settings.json"
+            Remembered(path, ["chip"], "2.13").put(side, {"a": 1})
+            later = Remembered(path, ["chip"], "2.13")
+            self.assertEqual(later.get(replace(side, work=replace(side.work, steps=9))), {"a": 1})
+            self.assertIsNone(later.get(replace(side, work=replace(side.work, batch=9))))
+            self.assertIsNone(later.get(replace(side, axes=side.axes[1:])))
+            self.assertIsNone(Remembered(path, ["other"], "2.13").get(side))
+            self.assertIsNone(Remembered(path, ["chip"], "2.14").get(side))
+
     def test_it_fails_if_nothing_runs(self) -> None:
         def attempt(_: Settings) -> Run:
             raise Failure("refused")
@@ -134,11 +157,13 @@ class Rehearsal(unittest.TestCase):
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
         self.output = Path(scratch.name) / "bench.json"
+        self.settings = Path(scratch.name) / "settings.json"
 
     def bench(self, flags: str, status: int = 0) -> str:
         command = [sys.executable, "-B", str(SCRIPTS / "compare.py"), "--programs", str(BUILD)]
+        command += ["--output", str(self.output), "--settings", str(self.settings)]
         result = subprocess.run(
-            [*command, "--output", str(self.output), "--rounds", "1", *flags.split()],
+            [*command, "--rounds", "1", *flags.split()],
             env={**os.environ, "MILLRACE_TORCH_PYTHON": self.python},
             capture_output=True,
             text=True,
@@ -174,14 +199,17 @@ class OurSide(Rehearsal):
     def test_rounds_alternate_and_settings_are_reused(self) -> None:
         self.bench("--tiny --rows stages")
         self.require_two_cores()
-        first = json.loads(self.output.read_text())["best_settings"]["millrace-stages"]
-        text = self.bench(f"--tiny --rows stages|one-core --rounds 2 --reuse {self.output}")
-        self.assertNotIn("search", text)
+        first = json.loads(self.output.read_text())["sides"]["millrace-stages"]["settings"]
+        text = self.bench("--tiny --rows stages|one-core --rounds 2 --search-again pytorch")
+        self.assertNotIn("search millrace", text)
         self.assertIn(f"--split-before {first['split-before']}", text)
         order = [each.split()[2] for each in text.splitlines() if each.startswith("round")]
         self.assertEqual(
             order, [f"millrace-{x}:" for x in ("one-core", "stages", "stages", "one-core")]
         )
+        again = self.bench("--tiny --rows stages --search-again millrace --search-only")
+        self.assertIn("search millrace-stages", again)
+        self.assertNotIn("round 1", again)
 
     def test_the_gpu_rows_run_on_the_simulated_gpu(self) -> None:
         self.require_simulated_gpu()
@@ -200,16 +228,32 @@ class OurSide(Rehearsal):
         self.bench("--rows (", 2)
         self.bench("--rounds 0", 2)
         self.bench("--output /no/such/folder/bench.json", 2)
-        self.assertIn("leave out --reuse", self.bench(f"--reuse {__file__}", 2))
+        self.settings.write_text("[]")
+        self.assertIn("remove it", self.bench("--tiny", 2))
 
 
 class BothSides(Rehearsal):
     python = sys.executable
 
-    def test_every_cpu_row_and_every_setting_runs(self) -> None:
-        self.bench("--tiny --rows one-core|stages|replicas|epoch.*|memory.*")
+    def test_every_cpu_row_runs(self) -> None:
+        self.bench("--tiny --no-search --rows one-core|stages|replicas|epoch.*|memory.*")
         self.require_two_cores()
         self.assertEqual(set(self.verdicts().values()), {"rehearsed"})
+
+    def test_pytorch_runs_with_every_other_choice_and_trains_the_whole_model(self) -> None:
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) < 2:
+            self.skipTest("this needs two cores")
+        machine = Machine([], [], self.python, cores)
+        rows = {row.name: row for row in all_rows(True, 1, FASHION_MNIST, "fp32")}
+        # Two convolutions with batch norm and two linear layers, on 8x8x3 and on 28x28x1.
+        for name, parameters in (("stages", 22_938), ("replicas", 22_938), ("epoch", 206_970)):
+            side = rows[name].sides()[1]
+            for turn in range(1, max(map(len, side.axes[1:]))):
+                settings = merged(side, [each[turn % len(each)] for each in side.axes])
+                with self.subTest(settings=settings):
+                    run = run_side(machine, side, settings)
+                    self.assertEqual(run.details["parameters"], parameters)
 
     def test_the_gpu_rows_run_with_pytorch_on_the_cpu(self) -> None:
         self.require_simulated_gpu()
