@@ -1,18 +1,21 @@
 find_package(benchmark REQUIRED)
 
-add_library(millrace_benchmarks OBJECT kernels.cpp main.cpp target.cpp)
+add_library(millrace_benchmarks STATIC copies.cpp kernels.cpp latency.cpp planning.cpp primitive.cpp
+  products.cpp registry.cpp steps.cpp suite.cpp target.cpp)
 millrace_defaults(millrace_benchmarks)
 target_compile_options(millrace_benchmarks PRIVATE -O0) # What is timed is in the library.
-target_link_libraries(millrace_benchmarks PUBLIC millrace_host benchmark::benchmark)
+target_link_libraries(millrace_benchmarks
+  PUBLIC millrace_host millrace_test_reference benchmark::benchmark)
 
-function(millrace_benchmark_program target)
-  add_executable(${target})
+function(millrace_benchmark_program target simulated)
+  add_executable(${target} main.cpp)
+  millrace_defaults(${target})
+  target_compile_definitions(${target} PRIVATE MILLRACE_SIMULATED=${simulated})
   target_link_libraries(${target} PRIVATE millrace_benchmarks ${ARGN})
 endfunction()
 
-millrace_benchmark_program(device_bench millrace)
-add_test(NAME device_bench_cpu COMMAND device_bench --tiny --devices=cpu:0)
+millrace_benchmark_program(device_bench false millrace)
 
 if(MILLRACE_HAS_CUDA)
-  millrace_benchmark_program(device_bench_simgpu millrace_simgpu)
+  millrace_benchmark_program(device_bench_simgpu true millrace_simgpu)
 endif()

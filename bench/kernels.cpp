@@ -1,12 +1,12 @@
-// The kernels that are bound by memory, at ResNet-50's sizes.
+// The kernels that are bound by memory, and the optimizers, at ResNet-50's sizes.
 
 #include <algorithm>
 #include <map>
 
-#include "bench/target.hpp"
-#include "core/text.hpp"
-#include "runtime/selftest/cases.hpp"
-#include "runtime/selftest/rig.hpp"
+#include <fmt/core.h>
+
+#include "bench/families.hpp"
+#include "bench/primitive.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -33,62 +33,43 @@ std::int64_t bytes_moved(const Kernel& kernel, const checks::Job& job) {
   return bytes;
 }
 
-void check_against_cpu(checks::Rig& rig, const checks::Job& job) {
-  const Devices cpu = open_devices("cpu:0");
-  const std::int64_t widening = job.precision == Precision::bf16 ? 2 : 1;
-  checks::Rig reference(*cpu.entries().front(), Precision::fp32,
-                        widening * checks::Rig::arena_for(job));
-  for (const checks::Deviation& found : checks::compare_with_cpu(rig, reference, job)) {
-    if (found.error > found.tolerance) {
-      core::fail<DeviceError>("'{}' has an error of {:.2g}, above {:.2g}", found.buffer,
-                              found.error, found.tolerance);
-    }
-  }
-}
-
-void measure(Target& target, const Kernel& kernel, benchmark::State& state) {
+Measurement measure_kernel(Target& target, const Kernel& kernel) {
+  const double ceiling = target.large_copy().rate();
   const checks::Job job = checks::make_job(kernel.entry, target.precision());
-  checks::Rig rig(target.device(), target.precision(), checks::Rig::arena_for(job));
-  check_against_cpu(rig, job);
-  const auto launch = [&] { rig.repeat(job); };
-  // As in a training step.
-  const std::unique_ptr<core::Graph> graph =
-      target.device().traits().graphs ? rig.stream().capture(launch) : nullptr;
-  const auto enqueue = [&] { graph ? rig.stream().launch(*graph) : launch(); };
-  target.time(state, rig.stream(), enqueue, bytes_moved(kernel, job));
+  return {time_primitive(target, kernel.entry, job), Unit::bytes,
+          static_cast<double>(bytes_moved(kernel, job)), ceiling};
 }
 
-/// Builds the list, shrinking every size if the settings ask for that.
+/// Builds the list at the target's sizes.
 class Catalogue {
  public:
-  explicit Catalogue(const Settings& settings)
-      : rows_(settings.tiny ? 2 : settings.rows), tiny_(settings.tiny) {
+  explicit Catalogue(const Target& target) : target_(target), rows_(target.rows()) {
     add_batch_norm(image(112, 64), false);
     add_batch_norm(image(56, 256), true);
     add_batch_norm(image(14, 256), false);
     add_batch_norm(image(7, 2048), true);
+    const ImageShape wide = image(56, 256);
+    add("batch_norm_relu_evaluate", wide,
+        checks::NormForwardCase{wide.pixels(), wide.channels, core::Mode::evaluate, true});
     add_pooling("max_pool", {image(112, 64), {3, 3, 2, 2, 1, 1}}, true);
     const ImageShape last = image(7, 2048);
     const auto side = static_cast<int>(last.height);
     add_pooling("average_pool", {last, {side, side}}, false);
     add_ends();
-    add_others(image(14, 1024));
-    add_optimizer(tiny_ ? 2 * std::int64_t{core::kChunkElements} : kResNet50Parameters);
+    add_others(wide, image(28, 256));
+    add_optimizer(target.tiny() ? 2 * std::int64_t{core::kChunkElements} : kResNet50Parameters);
   }
 
   std::vector<Kernel> kernels;
 
  private:
   [[nodiscard]] ImageShape image(std::int64_t side, std::int64_t channels) const {
-    return tiny_ ? ImageShape{rows_, 1 + side / 7, 1 + side / 7, core::round_up(channels / 32, 8)}
-                 : ImageShape{rows_, side, side, channels};
+    return target_.activation(side, channels);
   }
 
   void add(const std::string& name, const ImageShape& shape, checks::Case entry,
            std::map<std::string, int> passes = {}) {
-    kernels.push_back(
-        {fmt::format("{}/{}x{}x{}x{}", name, shape.rows, shape.height, shape.width, shape.channels),
-         std::move(entry), std::move(passes)});
+    kernels.push_back({name + "/" + shape_text(shape), std::move(entry), std::move(passes)});
   }
 
   void add_batch_norm(const ImageShape& x, bool residual) {
@@ -107,10 +88,10 @@ class Catalogue {
 
   /// What comes before the first convolution and after the last.
   void add_ends() {
-    ImageShape input = image(224, 3);
-    input.channels = 3;
+    const ImageShape padded = target_.padded_images();
+    const ImageShape input{rows_, padded.height, padded.width, 3};
     add("convert_input", input,
-        core::InputConversion{input.pixels(), input.channels, 8, DType::uint8});
+        core::InputConversion{input.pixels(), input.channels, padded.channels, DType::uint8});
     const ImageShape logits{rows_, 1, 1, kClasses};
     add("add_bias", logits, checks::BiasCase{rows_, kClasses});
     add("bias_gradient", logits, checks::BiasCase{rows_, kClasses, true});
@@ -120,13 +101,13 @@ class Catalogue {
   }
 
   /// What ResNet-50 fuses or lacks, on one of its tensors.
-  void add_others(const ImageShape& x) {
+  void add_others(const ImageShape& x, const ImageShape& half) {
     add("add_relu", x, checks::SumCase{x.elements(), true, true});
-    add("relu_backward", x, checks::SumCase{.count = x.elements(), .backward = true});
+    add("relu_backward", x, checks::SumCase{.count = x.elements(), .relu = true, .backward = true});
     add("dropout", x, checks::DropoutCase{rows_, x.elements() / rows_, 0.5F});
     add("dropout_backward", x, checks::DropoutCase{rows_, x.elements() / rows_, 0.5F, true});
-    add("upsample", x, checks::UpsampleCase{{x, 2, 2}});
-    add("upsample_backward", x, checks::UpsampleCase{{x, 2, 2}, true});
+    add("upsample", half, checks::UpsampleCase{{half, 2, 2}});
+    add("upsample_backward", half, checks::UpsampleCase{{half, 2, 2}, true});
     add("transpose", x, checks::TransposeCase{rows_, x.height * x.width, x.channels});
     // Half of the destination is written, which makes one more pass of the source's size.
     add("copy_columns", x,
@@ -144,22 +125,29 @@ class Catalogue {
       chunks.push_back({offset, static_cast<std::int32_t>(count)});
     }
     kernels.push_back({fmt::format("chunk_squares/{}", parameters), checks::SquaresCase{chunks}});
-    kernels.push_back({fmt::format("adam/{}", parameters),
-                       checks::UpdateCase{chunks, core::OptimizerKind::adam, 0.9},
-                       {{"rounded_weights", 1}}});
+    kernels.push_back(
+        {fmt::format("sum/{}", chunks.size()), checks::TotalCase{std::ssize(chunks)}});
+    using Kind = core::OptimizerKind;
+    const std::pair<const char*, checks::UpdateCase> optimizers[] = {
+        {"sgd", {chunks, Kind::sgd}},
+        {"sgd_momentum", {chunks, Kind::sgd, 0.9}},
+        {"adam", {chunks, Kind::adam, 0.9}},
+        {"adamw_clipped", {chunks, Kind::adamw, 0.9, 0.01, 1}}};
+    for (const auto& [name, entry] : optimizers) {
+      kernels.push_back({fmt::format("{}/{}", name, parameters), entry, {{"rounded_weights", 1}}});
+    }
   }
 
+  const Target& target_;
   std::int64_t rows_;
-  bool tiny_;
 };
 
 }  // namespace
 
 void add_kernels(Target& target) {
-  const Catalogue catalogue(target.settings());
+  const Catalogue catalogue(target);
   for (const Kernel& kernel : catalogue.kernels) {
-    target.add(to_string(target.precision()) + "/" + kernel.name,
-               [&target, kernel](benchmark::State& state) { measure(target, kernel, state); });
+    target.add("kernel", kernel.name, [&target, kernel] { return measure_kernel(target, kernel); });
   }
 }
 

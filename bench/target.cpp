@@ -1,16 +1,12 @@
 #include "bench/target.hpp"
 
-#include <algorithm>
-#include <cstring>
-#include <numeric>
-
+#include "bench/copies.hpp"
+#include "bench/families.hpp"
+#include "bench/primitive.hpp"
 #include "core/text.hpp"
 
 namespace millrace::bench {
 namespace {
-
-constexpr int kIterations = 20;
-constexpr int kTinyIterations = 1;
 
 Precision choose_precision(const DeviceInfo& device, const std::string& name) {
   for (const Precision precision : device.precisions) {
@@ -24,99 +20,100 @@ Precision choose_precision(const DeviceInfo& device, const std::string& name) {
   return Precision::fp32;
 }
 
+Measurement as_ceiling(Measurement measured) {
+  measured.ceiling = measured.rate();
+  return measured;
+}
+
 }  // namespace
 
-Target::Target(core::Device& device, Settings settings)
+Target::Target(core::Device& device, Registry& registry)
     : device_(device),
-      settings_(std::move(settings)),
-      precision_(choose_precision(device.info(), settings_.precision)),
-      copy_bytes_(settings_.tiny ? 1 << 16 : 512 << 20),
-      eviction_(device.allocate(copy_bytes_)),
-      start_(device.create_event(core::EventKind::timing)),
-      end_(device.create_event(core::EventKind::timing)) {
-  add("copy/" + core::format_bytes(copy_bytes_), [this](benchmark::State& state) {
-    with_copy([&](core::Stream& stream, const std::function<void()>& copy) {
-      time(state, stream, copy, 2 * copy_bytes_);
-    });
+      registry_(registry),
+      precision_(choose_precision(device.info(), registry.settings().precision)) {}
+
+int Target::image_size() const {
+  const int asked = registry_.settings().image_size;
+  return asked > 0 && !tiny() ? asked : static_cast<int>(choose(32, 128, 224));
+}
+
+std::int64_t Target::choose(std::int64_t tiny_size, std::int64_t cpu, std::int64_t gpu) const {
+  if (tiny()) {
+    return tiny_size;
+  }
+  return device_.info().gpu < 0 ? cpu : gpu;
+}
+
+core::ImageShape Target::activation(std::int64_t side, std::int64_t channels) const {
+  const std::int64_t scaled = (side * image_size() + 223) / 224;
+  return {rows(), scaled, scaled, tiny() ? core::round_up(channels / 32, 8) : channels};
+}
+
+core::ImageShape Target::padded_images() const {
+  const std::int64_t channels =
+      precision_ == Precision::fp32 ? 3 : 16 / size_of(core::activation_dtype(precision_));
+  return {rows(), image_size(), image_size(), channels};
+}
+
+void Target::add(const std::string& family, const std::string& name,
+                 std::function<Measurement()> body) {
+  registry_.add(
+      fmt::format("{}/{}/{}/{}", device_.info().name, family, to_string(precision_), name),
+      std::move(body));
+}
+
+std::vector<double> Target::time(core::Stream& stream, const std::function<void()>& enqueue,
+                                 Start start) {
+  const std::unique_ptr<core::Event> begin = device_.create_event(core::EventKind::timing);
+  const std::unique_ptr<core::Event> end = device_.create_event(core::EventKind::timing);
+  return registry_.sample([&] {
+    if (start == Start::cold) {
+      evict(stream);
+    }
+    stream.record(*begin);
+    enqueue();
+    stream.record(*end);
+    end->synchronize();
+    return end->seconds_since(*begin);
   });
 }
 
-void Target::add(const std::string& name, Body body) {
-  const std::string full_name = device_.info().name + "/" + name;
-  const auto guarded = [this, run = std::move(body)](benchmark::State& state) {
-    try {
-      run(state);
-    } catch (const Error& error) {
-      failed_ = true;
-      state.SkipWithError(error.what());
-    }
-  };
-  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): Google Benchmark owns it.
-  benchmark::RegisterBenchmark(full_name.c_str(), guarded)
-      ->UseManualTime()
-      ->Unit(benchmark::kMicrosecond)
-      ->Iterations(settings_.tiny ? kTinyIterations : kIterations);
-}
-
-void Target::time(benchmark::State& state, core::Stream& stream,
-                  const std::function<void()>& enqueue, std::int64_t bytes) {
-  const double limit = ceiling();
-  std::vector<double> samples;
-  while (state.KeepRunning()) {
-    samples.push_back(seconds(stream, enqueue));
-    state.SetIterationTime(samples.back());
+void Target::evict(core::Stream& stream) {
+  const std::int64_t half = choose(4 << 10, 64 << 20, 256 << 20);
+  if (!eviction_) {
+    eviction_ = device_.allocate(2 * half);
+    stream.fill_zero(eviction_.get(), 2 * half);
   }
-  std::sort(samples.begin(), samples.end());
-  const double median = samples[samples.size() / 2];
-  const double rate = static_cast<double>(bytes) / median;
-  state.counters["GB/s"] = rate / 1e9;
-  state.counters["% of copy"] = 100 * rate / limit;
-  state.counters["% spread"] = 100 * (samples.back() - samples.front()) / median;
+  stream.copy(device_, eviction_.get() + half, device_, eviction_.get(), half);
 }
 
-double Target::seconds(core::Stream& stream, const std::function<void()>& enqueue) {
-  // This also keeps the device busy while the host enqueues, so launching is not timed.
-  stream.fill_zero(eviction_.get(), copy_bytes_);
-  stream.record(*start_);
-  enqueue();
-  stream.record(*end_);
-  end_->synchronize();
-  return end_->seconds_since(*start_);
-}
-
-void Target::with_copy(
-    const std::function<void(core::Stream&, const std::function<void()>&)>& use) {
-  const core::Memory sent = device_.allocate_pinned(copy_bytes_);
-  const core::Memory received = device_.allocate_pinned(copy_bytes_);
-  const core::Memory source = device_.allocate(copy_bytes_);
-  const core::Memory destination = device_.allocate(copy_bytes_);
-  const std::unique_ptr<core::Stream> stream = device_.create_stream(core::StreamRole::compute);
-  const auto copy = [&] {
-    stream->copy(device_, destination.get(), device_, source.get(), copy_bytes_);
-  };
-  auto* words = reinterpret_cast<std::int64_t*>(sent.get());
-  std::iota(words, words + copy_bytes_ / size_of(DType::int64), std::int64_t{1});
-  stream->upload(source.get(), sent.get(), copy_bytes_);
-  stream->fill_zero(destination.get(), copy_bytes_);
-  copy();
-  stream->download(received.get(), destination.get(), copy_bytes_);
-  stream->synchronize();
-  if (std::memcmp(sent.get(), received.get(), copy_bytes_) != 0) {
-    core::fail<DeviceError>("a copy within {} changed the bytes", device_.info().name);
+const Measurement& Target::large_copy() {
+  if (!large_copy_) {
+    Measurement copy =
+        measure_copy(*this, {&device_, &device_}, choose(64 << 10, 256 << 20, 512 << 20));
+    copy.amount *= 2;  // Read and written, as a kernel's bytes are counted.
+    large_copy_ = as_ceiling(copy);
   }
-  use(*stream, copy);
+  return *large_copy_;
 }
 
-double Target::ceiling() {
-  if (!ceiling_) {
-    std::vector<double> samples(5);
-    with_copy([&](core::Stream& stream, const std::function<void()>& copy) {
-      std::generate(samples.begin(), samples.end(), [&] { return seconds(stream, copy); });
-    });
-    std::sort(samples.begin(), samples.end());
-    ceiling_ = 2 * static_cast<double>(copy_bytes_) / samples[samples.size() / 2];
+const Measurement& Target::large_gemm() {
+  if (!large_gemm_) {
+    const std::int64_t side = choose(32, 2048, 4096);
+    const checks::Case entry = checks::LinearCase{{side, side, side}};
+    large_gemm_ = as_ceiling({time_primitive(*this, entry, checks::make_job(entry, precision_)),
+                              Unit::flops, product_flops(entry)});
   }
-  return *ceiling_;
+  return *large_gemm_;
+}
+
+std::string shape_text(const core::ImageShape& shape) {
+  return fmt::format("{}x{}x{}x{}", shape.rows, shape.height, shape.width, shape.channels);
+}
+
+void add_ceilings(Target& target) {
+  target.add("ceiling", "copy", [&target] { return target.large_copy(); });
+  target.add("ceiling", "gemm", [&target] { return target.large_gemm(); });
 }
 
 }  // namespace millrace::bench

@@ -1,65 +1,63 @@
 #pragma once
 
-// What every family of benchmarks shares: a device, its clock and its ceiling.
+// One device under measurement: its sizes, its clock and its ceilings.
 
-#include <benchmark/benchmark.h>
-
-#include <functional>
 #include <optional>
-#include <string>
 
+#include "bench/registry.hpp"
 #include "core/device.hpp"
 
 namespace millrace::bench {
 
-struct Settings {
-  std::string devices;     ///< Empty: the first GPU, else the CPU.
-  std::string precision;   ///< Empty: bf16 where the device has it, else fp32.
-  std::int64_t rows = 32;  ///< Of a micro-batch.
-  bool tiny = false;       ///< Sizes that exercise the code and measure nothing.
+enum class Start : std::uint8_t {
+  /// Behind a large copy, which empties the caches and hides the time that the host takes to
+  /// launch.
+  cold,
+  idle,
 };
 
-/// One device under measurement.
 class Target {
  public:
-  using Body = std::function<void(benchmark::State&)>;
-
-  Target(core::Device& device, Settings settings);
+  Target(core::Device& device, Registry& registry);
 
   [[nodiscard]] core::Device& device() const { return device_; }
-  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] Registry& registry() const { return registry_; }
+  [[nodiscard]] bool tiny() const { return registry_.settings().tiny; }
   [[nodiscard]] Precision precision() const { return precision_; }
-  [[nodiscard]] bool failed() const { return failed_; }
+  [[nodiscard]] std::int64_t rows() const { return tiny() ? 2 : registry_.settings().rows; }
+  [[nodiscard]] int image_size() const;
+  /// The size that suits this device.
+  [[nodiscard]] std::int64_t choose(std::int64_t tiny_size, std::int64_t cpu,
+                                    std::int64_t gpu) const;
 
-  /// Registers a benchmark. Its body runs once: it checks a result, throwing Error if that is
-  /// wrong, and then calls `time`.
-  void add(const std::string& name, Body body);
+  /// ResNet-50's tensor that has this side at 224 pixels, or a tiny likeness of it.
+  [[nodiscard]] core::ImageShape activation(std::int64_t side, std::int64_t channels) const;
+  /// What the first convolution reads: three channels, padded as a plan pads them.
+  [[nodiscard]] core::ImageShape padded_images() const;
 
-  /// Times what `enqueue` puts on the stream with the device's events, from cold caches, and
-  /// reports the rate at which it moves `bytes` of device memory.
-  void time(benchmark::State& state, core::Stream& stream, const std::function<void()>& enqueue,
-            std::int64_t bytes);
+  /// Registers "DEVICE/FAMILY/PRECISION/NAME".
+  void add(const std::string& family, const std::string& name, std::function<Measurement()> body);
+
+  /// Samples the time of what `enqueue` puts on the stream, with this device's events.
+  [[nodiscard]] std::vector<double> time(core::Stream& stream, const std::function<void()>& enqueue,
+                                         Start start = Start::cold);
+
+  /// Both are measured when first needed, so any filter gets them.
+  [[nodiscard]] const Measurement& large_copy();
+  [[nodiscard]] const Measurement& large_gemm();
 
  private:
-  [[nodiscard]] double seconds(core::Stream& stream, const std::function<void()>& enqueue);
-  /// Checks the large copy, then hands it to `use`.
-  void with_copy(const std::function<void(core::Stream&, const std::function<void()>&)>& use);
-  /// The bytes that the large copy reads and writes in a second.
-  [[nodiscard]] double ceiling();
+  void evict(core::Stream& stream);
 
   core::Device& device_;
-  Settings settings_;
+  Registry& registry_;
   Precision precision_;
-  std::int64_t copy_bytes_;
-  core::Memory eviction_;  ///< Of copy_bytes_, and so larger than any cache.
-  std::unique_ptr<core::Event> start_;
-  std::unique_ptr<core::Event> end_;
-  std::optional<double> ceiling_;
-  bool failed_ = false;
+  core::Memory eviction_;
+  std::optional<Measurement> large_copy_;
+  std::optional<Measurement> large_gemm_;
 };
 
-// The families. A new one is a file with such a function, and a call in main.cpp.
-
-void add_kernels(Target& target);
+/// "32x56x56x64".
+[[nodiscard]] std::string shape_text(const core::ImageShape& shape);
 
 }  // namespace millrace::bench

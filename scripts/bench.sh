@@ -19,8 +19,7 @@ bench() {
     require_packages build tests
     configure with-tests
     compile "$device_bench"
-    show_and_run "$BUILD/bench/$device_bench" --benchmark_counters_tabular=true \
-      ${simulated:+--tiny} "${flags[@]}"
+    show_and_run "$BUILD/bench/$device_bench" --benchmark_counters_tabular=true "${flags[@]}"
     return
   fi
 

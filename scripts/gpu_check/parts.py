@@ -118,10 +118,11 @@ class Check:
             self.pipeline(gpus),
             self.suite("two-nccl-processes", self.programs.nccl_pair, "*"),
             self.comparison("bench-eager", 200, "gpu-eager|gpu-small"),
-            self.kernels(gpus[0]),
+            self.microbenchmarks("kernels", "/kernel/"),
             *self.sanitizers(gpus),
             self.comparison("bench-two-gpus", 90, "gpu-stages|gpu-replicas", "--no-search"),
             self.compiled(),
+            self.microbenchmarks("microbenchmarks", "-/kernel/"),
             self.comparison("bench-kernels", 90, "gpu-kernels"),
         ]
         for part in rest:
@@ -154,10 +155,9 @@ class Check:
         ]
         return Part("pipeline", 40, commands, judge_pipeline)
 
-    def kernels(self, gpu: str) -> Part:
-        arguments = f"--devices={gpu} --benchmark_counters_tabular=true"
-        command = self.command(self.programs.device_bench, arguments + self.simulated * " --tiny")
-        return Part("kernels", 120, [command], judge_kernels)
+    def microbenchmarks(self, name: str, chosen: str) -> Part:
+        arguments = f"--benchmark_filter={chosen} --benchmark_counters_tabular=true"
+        return Part(name, 120, [self.command(self.programs.device_bench, arguments)], judge_kernels)
 
     def sanitizers(self, gpus: list[str]) -> list[Part]:
         sanitizer = surroundings.compute_sanitizer()
@@ -189,6 +189,7 @@ class Check:
         output = self.scratch / f"{name}.json"
         command = [sys.executable, "-B", str(COMPARE), "--programs", str(self.folder), *flags]
         command += ["--rows", rows, "--rounds", "1", "--output", str(output)]
+        command += ["--settings", str(self.scratch / "settings.json")]
         command += self.simulated * ["--simulated"]
         environment = dict(self.environment)
         if path := environment.pop("LD_LIBRARY_PATH", ""):  # PyTorch keeps its own libraries.

@@ -1,8 +1,14 @@
+# The microbenchmarks run it at full size, so it is optimised.
+add_library(millrace_test_reference STATIC reference.cpp reference_training.cpp)
+millrace_defaults(millrace_test_reference)
+target_include_directories(millrace_test_reference PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_compile_options(millrace_test_reference PRIVATE -O1)
+target_link_libraries(millrace_test_reference PUBLIC millrace_checks)
+
 # One suite for every backend. Each program adds a subject_*.cpp that says which devices it tests.
 millrace_test_objects(backend_suite
-  SOURCES device_test.cpp primitives_test.cpp promises_test.cpp reference.cpp reference_training.cpp
-    suite.cpp
-  LINKS millrace_checks millrace_test_support)
+  SOURCES device_test.cpp primitives_test.cpp promises_test.cpp suite.cpp
+  LINKS millrace_test_reference millrace_test_support)
 
 # With the tests of the device list and of the self-test, which need the CPU device alone.
 millrace_test(backend_suite_cpu

@@ -82,19 +82,28 @@ Job in_float32(const Job& job) {
 
 }  // namespace
 
-Rig::Rig(core::Device& device, Precision precision, std::int64_t arena_bytes)
+Rig::Rig(core::Device& device, Precision precision, std::int64_t arena_bytes,
+         std::int64_t workspace_bytes)
     : arena_bytes_(std::max(arena_bytes, kArenaBytes)),
-      workspace_(device.allocate(kWorkspaceBytes + kGuardBytes)),
+      workspace_bytes_(std::max(workspace_bytes, kWorkspaceBytes)),
+      workspace_(device.allocate(workspace_bytes_ + kGuardBytes)),
       arena_(device.allocate(arena_bytes_)),
       before_(device.allocate_pinned(arena_bytes_)),
       after_(device.allocate_pinned(arena_bytes_ + kGuardBytes)),
       stream_(device.create_stream(core::StreamRole::compute)),
       ops_(device.create_ops(
-          *stream_, {.precision = precision, .workspace = {workspace_.get(), kWorkspaceBytes}})) {
+          *stream_,
+          {.precision = precision,
+           .workspace = {workspace_.get(), static_cast<std::size_t>(workspace_bytes_)}})) {
   static_assert(kWorkspaceBytes + kGuardBytes <= kArenaBytes);
   std::memset(before_.get(), kPoison, kWorkspaceBytes);
   fill_guard(before_.get() + kWorkspaceBytes, before_.get() + kWorkspaceBytes + kGuardBytes, 0);
-  stream_->upload(workspace_.get(), before_.get(), kWorkspaceBytes + kGuardBytes);
+  for (std::int64_t first = 0; first < workspace_bytes_; first += kWorkspaceBytes) {
+    stream_->upload(workspace_.get() + first, before_.get(),
+                    std::min(kWorkspaceBytes, workspace_bytes_ - first));
+  }
+  stream_->upload(workspace_.get() + workspace_bytes_, before_.get() + kWorkspaceBytes,
+                  kGuardBytes);
   stream_->synchronize();
 }
 
@@ -122,7 +131,7 @@ Buffers Rig::run(const Job& job, const RunOptions& options) {
     launch();
   }
   stream_->download(after_.get(), arena_.get(), placement.bytes);
-  stream_->download(after_.get() + arena_bytes_, workspace_.get() + kWorkspaceBytes, kGuardBytes);
+  stream_->download(after_.get() + arena_bytes_, workspace_.get() + workspace_bytes_, kGuardBytes);
   stream_->synchronize();
 
   // The arena starts with the same guard as ends the workspace.

@@ -23,7 +23,9 @@ class Rig {
   /// The least arena, which holds any of the cases in `primitives`.
   static constexpr std::int64_t kArenaBytes = 6 << 20;
 
-  Rig(core::Device& device, Precision precision, std::int64_t arena_bytes = kArenaBytes);
+  /// Both sizes are raised to what the cases in `primitives` need.
+  Rig(core::Device& device, Precision precision, std::int64_t arena_bytes = kArenaBytes,
+      std::int64_t workspace_bytes = 0);
 
   /// An arena that is large enough for this job.
   [[nodiscard]] static std::int64_t arena_for(const Job& job);
@@ -46,6 +48,7 @@ class Rig {
   [[nodiscard]] Buffers collect(const Job& job, const Placement& placement) const;
 
   std::int64_t arena_bytes_;
+  std::int64_t workspace_bytes_;
   Addresses latest_;
   core::Memory workspace_;
   core::Memory arena_;

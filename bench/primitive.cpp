@@ -1,0 +1,112 @@
+#include "bench/primitive.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "backend/reference.hpp"
+#include "core/text.hpp"
+#include "runtime/selftest/rig.hpp"
+
+namespace millrace::bench {
+namespace {
+
+void require_within(const std::string& buffer, double error, double tolerance) {
+  if (!(error <= tolerance)) {
+    core::fail<DeviceError>("the result is wrong: '{}' has an error of {:.2g}, above {:.2g}",
+                            buffer, error, tolerance);
+  }
+}
+
+std::optional<checks::ConvCase> as_convolution(const checks::Case& entry) {
+  if (const auto* linear = std::get_if<checks::LinearCase>(&entry)) {
+    const auto [rows, inputs, outputs] = linear->shape;
+    return checks::ConvCase{{{rows, 1, 1, inputs}, outputs, {}}, linear->pass};
+  }
+  const auto* convolution = std::get_if<checks::ConvCase>(&entry);
+  return convolution != nullptr ? std::optional(*convolution) : std::nullopt;
+}
+
+double norm_of(const checks::Values& values) {
+  const double* const first = values.data();
+  return std::sqrt(std::inner_product(first, first + values.size(), first, 0.0));
+}
+
+/// Adds up the channels of values[outer][channels][inner], each with a random sign of its own.
+checks::Values mix_channels(const checks::Values& values, std::int64_t channels,
+                            std::int64_t inner) {
+  const checks::Values bits = checks::integers("signs", channels, 2);
+  checks::Values mixed(values.size() / channels);
+  const double* value = values.data();
+  const double* const bit = bits.data();
+  const double* const end = mixed.data() + mixed.size();
+  for (double* sums = mixed.data(); sums != end; sums += inner) {
+    for (std::int64_t channel = 0; channel < channels; ++channel) {
+      for (std::int64_t i = 0; i < inner; ++i) {
+        sums[i] += (2 * bit[channel] - 1) * *value++;
+      }
+    }
+  }
+  return mixed;
+}
+
+/// The reference would take minutes over all channels. A product is linear, so a mix of the
+/// result's channels must equal the product with the same mix of its second factor's. That covers
+/// every element at the cost of one channel (Freivalds' check).
+void check_product(checks::ConvCase entry, const checks::Job& job, const checks::Buffer& result) {
+  core::ConvShape& shape = entry.shape;
+  const double terms = product_flops(entry) / 2 / static_cast<double>(result.values.size());
+  const std::int64_t filter = shape.weight_elements() / shape.out_channels;
+  const std::int64_t channels = std::exchange(
+      entry.pass == core::ConvPass::input_gradient ? shape.input.channels : shape.out_channels, 1);
+  const std::int64_t factor_inner = entry.pass == core::ConvPass::forward ? filter : 1;
+  const std::int64_t result_inner = entry.pass == core::ConvPass::weight_gradient ? filter : 1;
+
+  checks::Job narrow;
+  narrow.buffers["first"] = job.buffers.at("first");
+  narrow.buffers["second"].values = mix_channels(job.values("second"), channels, factor_inner);
+  narrow.buffers["result"].values = mix_channels(job.values("result"), channels, result_inner);
+  const checks::Values expected = test::reference(entry, narrow).at("result");
+  checks::Values errors = mix_channels(result.values, channels, result_inner);
+  std::transform(errors.begin(), errors.end(), expected.begin(), errors.begin(), std::minus());
+
+  // The job's tolerance is for short sums, and leaves out the rounding of a bfloat16 result.
+  const double tolerance =
+      job.tolerance + std::sqrt(terms) * 0x1p-24 + (result.dtype == DType::bfloat16 ? 0x1p-8 : 0);
+  // Mixing keeps the norm of the errors on average. A few mixed values can exceed it by chance.
+  const double chance = 1 + 2 / std::sqrt(static_cast<double>(errors.size()));
+  require_within("result", norm_of(errors) / norm_of(result.values), tolerance * chance);
+}
+
+}  // namespace
+
+void check_outputs(const checks::Case& entry, const checks::Job& job,
+                   const checks::Buffers& outputs) {
+  if (const std::optional<checks::ConvCase> product = as_convolution(entry)) {
+    check_product(*product, job, outputs.at("result"));
+    return;
+  }
+  for (const auto& [name, expected] : test::reference(entry, job)) {
+    require_within(name, checks::error_beyond_rounding(outputs.at(name), expected), job.tolerance);
+  }
+}
+
+std::vector<double> time_primitive(Target& target, const checks::Case& entry,
+                                   const checks::Job& job, std::int64_t workspace_bytes) {
+  checks::Rig rig(target.device(), target.precision(), checks::Rig::arena_for(job),
+                  workspace_bytes);
+  check_outputs(entry, job, rig.run(job));
+  const auto launch = [&] { rig.repeat(job); };
+  const std::unique_ptr<core::Graph> graph =
+      target.device().traits().graphs ? rig.stream().capture(launch) : nullptr;
+  return target.time(rig.stream(), [&] { graph ? rig.stream().launch(*graph) : launch(); });
+}
+
+double product_flops(const checks::Case& entry) {
+  const core::ConvShape shape = as_convolution(entry).value().shape;
+  return 2 * static_cast<double>(shape.output().pixels()) *
+         static_cast<double>(shape.weight_elements());
+}
+
+}  // namespace millrace::bench

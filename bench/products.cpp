@@ -1,0 +1,105 @@
+// Each distinct convolution of ResNet-50, and its classifier, in each pass that a step runs.
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include <millrace/models.hpp>
+#include <millrace/plan.hpp>
+
+#include "bench/families.hpp"
+#include "bench/primitive.hpp"
+
+namespace millrace::bench {
+namespace {
+
+constexpr std::pair<core::ConvPass, const char*> kPasses[] = {
+    {core::ConvPass::forward, "forward"},
+    {core::ConvPass::input_gradient, "input_gradient"},
+    {core::ConvPass::weight_gradient, "weight_gradient"}};
+
+struct Convolution {
+  core::ConvShape shape;
+  int layers = 0;  ///< That have this shape.
+};
+
+/// In the order of the model, so the stem is the first.
+std::vector<Convolution> resnet50_convolutions(const Target& target) {
+  std::vector<Convolution> found;
+  const auto convolve = [&](const core::ImageShape& x, std::int64_t channels, int side,
+                            int stride) {
+    const core::ConvShape shape{x,
+                                target.activation(1, channels).channels,
+                                {side, side, stride, stride, side / 2, side / 2}};
+    const auto known = std::find_if(found.begin(), found.end(),
+                                    [&](const Convolution& each) { return each.shape == shape; });
+    ++(known == found.end() ? found.emplace_back(Convolution{shape}) : *known).layers;
+    return shape.output();
+  };
+  convolve(target.padded_images(), 64, 7, 2);
+  core::ImageShape x = target.activation(56, 64);
+  std::int64_t width = 64;
+  for (const int blocks : {3, 4, 6, 3}) {
+    for (int block = 0; block < blocks; ++block) {
+      const int stride = block == 0 && width > 64 ? 2 : 1;
+      const core::ImageShape narrow = convolve(convolve(x, width, 1, 1), width, 3, stride);
+      if (block == 0) {
+        convolve(x, 4 * width, 1, stride);
+      }
+      x = convolve(narrow, 4 * width, 1, 1);
+    }
+    width *= 2;
+  }
+  return found;
+}
+
+/// The workspace decides which engines a device can choose from.
+std::int64_t planned_workspace(const Target& target) {
+  if (target.tiny()) {
+    return 0;
+  }
+  const Model model = models::resnet50({.image_size = target.image_size()});
+  return plan(model, {.batch = target.rows(), .precision = target.precision()})
+      .options()
+      .workspace_bytes;
+}
+
+void add_product(Target& target, const char* family, const std::string& name,
+                 const checks::Case& entry, int layers) {
+  target.add(family, name, [&target, entry, layers] {
+    const double ceiling = target.large_gemm().rate();
+    const checks::Job job = checks::make_job(entry, target.precision());
+    return Measurement{time_primitive(target, entry, job, planned_workspace(target)),
+                       Unit::flops,
+                       product_flops(entry),
+                       ceiling,
+                       {{"layers", layers}}};
+  });
+}
+
+}  // namespace
+
+void add_products(Target& target) {
+  const std::vector<Convolution> convolutions = resnet50_convolutions(target);
+  for (const auto& [shape, layers] : convolutions) {
+    for (const auto& [pass, pass_name] : kPasses) {
+      if (pass == core::ConvPass::input_gradient && shape == convolutions.front().shape) {
+        continue;  // Images need no gradient.
+      }
+      add_product(target, "conv",
+                  fmt::format("{0}/{1}-{2}x{2}s{3}-{4}", pass_name, shape_text(shape.input),
+                              shape.window.height, shape.window.stride_height, shape.out_channels),
+                  checks::ConvCase{shape, pass}, layers);
+    }
+  }
+  const core::LinearShape classifier{target.rows(), target.activation(1, 2048).channels,
+                                     target.choose(40, 1000, 1000)};
+  for (const auto& [pass, pass_name] : kPasses) {
+    add_product(target, "linear",
+                fmt::format("{}/{}x{}-{}", pass_name, classifier.rows, classifier.inputs,
+                            classifier.outputs),
+                checks::LinearCase{classifier, pass}, 1);
+  }
+}
+
+}  // namespace millrace::bench
