@@ -22,9 +22,11 @@ struct CheckpointOptions {
   LoaderPosition position{};  ///< Loader::position(), for Loader::seek.
   /// UTF-8. No key starts with "millrace.checkpoint.".
   std::map<std::string, std::string> metadata{};
+  /// Stored as they are, such as the state of the caller's own optimizer or averaged weights.
+  TensorMap extra{};
 };
 
-/// A checkpoint without its tensors. The settings of an ensemble are those of member 0.
+/// A checkpoint without the models' tensors. The settings of an ensemble are those of member 0.
 struct CheckpointInfo {
   std::int64_t steps = 0;
   int members = 0;  ///< Of an Ensemble; 0 for a Trainer.
@@ -34,6 +36,7 @@ struct CheckpointInfo {
   std::uint64_t seed = 0;
   LoaderPosition position{};
   std::map<std::string, std::string> metadata{};  ///< The caller's.
+  TensorMap extra{};                              ///< The caller's.
 };
 
 struct ResumeOptions {
@@ -45,7 +48,7 @@ struct ResumeOptions {
 /// Replaces `path` atomically. Call it between steps, not while gradients are accumulated. Waits.
 /// Throws NumericError if the state is not finite, and Error if the file cannot be written; the
 /// earlier file then stays whole, and after the latter training can go on.
-/// Joint: rank 0 writes, and what fails there is thrown in every process.
+/// Joint: rank 0 writes, with its own `options`, and what fails there is thrown in every process.
 void save_checkpoint(Trainer& trainer, const std::string& path,
                      const CheckpointOptions& options = {});
 void save_checkpoint(Ensemble& ensemble, const std::string& path,

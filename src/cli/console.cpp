@@ -73,7 +73,7 @@ void Progress::advance(std::int64_t rows, double loss) {
   loss_ = loss;
 
   const double now = clock_.seconds();
-  const bool epoch_ended = steps_per_epoch_ > 0 && done_ % steps_per_epoch_ == 0;
+  const bool epoch_ended = steps_per_epoch_ > 0 && (done_ + shift_) % steps_per_epoch_ == 0;
   // Epochs of a tiny data set would otherwise flood the screen.
   const bool milestone = done_ == steps_ || (epoch_ended && now >= kept_at_ + 1);
   const double interval = console_.is_terminal() ? kSecondsBetweenRedraws : kSecondsBetweenLines;
@@ -92,8 +92,8 @@ void Progress::advance(std::int64_t rows, double loss) {
 std::string Progress::figures() const {
   std::string text;
   if (steps_per_epoch_ > 0) {
-    text = fmt::format("epoch {}/{}  ", (done_ - 1) / steps_per_epoch_ + 1,
-                       (steps_ - 1) / steps_per_epoch_ + 1);
+    text = fmt::format("epoch {}/{}  ", (done_ + shift_ - 1) / steps_per_epoch_ + 1,
+                       (steps_ + shift_ - 1) / steps_per_epoch_ + 1);
   }
   const double seconds = clock_.seconds();
   const double rate = static_cast<double>(rows_) / seconds;

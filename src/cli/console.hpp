@@ -59,8 +59,12 @@ class Progress {
   Progress(Console& console, std::string unit, std::int64_t steps,
            std::int64_t steps_per_epoch = 0);
 
-  /// Counts that many steps as done before the clock started.
-  void resume_at(std::int64_t steps) { done_ = first_ = steps; }
+  /// Counts that many steps as done before the clock started. They went as far through the epochs
+  /// as `batches` of today's size do.
+  void resume_at(std::int64_t steps, std::int64_t batches) {
+    done_ = first_ = steps;
+    shift_ = batches - steps;
+  }
   /// One more step has ended. `loss` is the figure to show.
   void advance(std::int64_t rows, double loss);
 
@@ -74,6 +78,7 @@ class Progress {
   std::int64_t steps_per_epoch_;
   Stopwatch clock_;
   std::int64_t first_ = 0;
+  std::int64_t shift_ = 0;  ///< Turns a step into its place in the epochs.
   std::int64_t done_ = 0;
   std::int64_t rows_ = 0;
   double loss_ = 0;

@@ -38,6 +38,7 @@ struct Resumption {
   CheckpointInfo checkpoint;
   std::int64_t data_rows = 0;
   std::string precision;
+  int threads = 0;   ///< Of the first device; 0 for a GPU.
   int replicas = 1;  ///< In all processes.
   std::int64_t batch = 1;
   int micro_batches = 1;

@@ -142,6 +142,9 @@ Request with_resumed_settings(const Request& typed, Console& console) {
   }
   StoredRun stored = read_stored_run(typed.resume);
   name_overrides(typed, stored.flags, console);
+  if (!typed.weights.empty()) {
+    console.line(fmt::format("the checkpoint's weights take the place of '{}'", typed.weights));
+  }
   for (const std::string& flag : displaced_flags(typed, stored)) {
     if (stored.flags.contains(flag) && !typed.flags.contains(flag)) {
       console.line(fmt::format("the checkpoint's {} {} gives way to the new settings", flag,
@@ -209,10 +212,23 @@ void announce_resumption(const Job& job, std::int64_t steps, Console& console) {
     console.warn(fmt::format("the precision is {} on these devices, and was {}",
                              to_string(plan.precision), earlier.precision));
   }
+  const int threads = infos_of(job.placement).front().threads;
+  if (request.threads == 0 && std::min(threads, earlier.threads) > 0 &&
+      threads != earlier.threads) {
+    console.line(
+        fmt::format("a CPU device has {0} and had {1}, so sums may round otherwise; --threads {1} "
+                    "keeps the bits",
+                    counted(threads, "thread"), earlier.threads));
+  }
   const int micro_batches = job.plan.schedule().micro_batches;
   if (plan.replicas != earlier.replicas || micro_batches != earlier.micro_batches) {
     console.line(fmt::format("replicas x micro-batches is {} x {}, and was {} x {}", plan.replicas,
                              micro_batches, earlier.replicas, earlier.micro_batches));
+  }
+  if (earlier.keeps_micro_batches && micro_batches < plan.stages) {
+    console.line(fmt::format(
+        "keeping {} keeps the results, but leaves stages idle; --micro-batches auto may be faster",
+        counted(micro_batches, "micro-batch")));
   }
   const auto* cosine = std::get_if<CosineRate>(&earlier.checkpoint.rate_schedule);
   if (cosine != nullptr && request.lr_schedule == "cosine" && cosine->steps != steps) {

@@ -18,8 +18,9 @@ constexpr int kSettingsVersion = 1;
 /// Outputs are never taken from a checkpoint, and these inputs concern only the start of a run.
 bool belongs_to_one_start(const std::string& flag) {
   static const std::set<std::string> flags{
-      "--checkpoint", "--json", "--log",          "--profile", "--replace-classifier", "--report",
-      "--resume",     "--save", "--save-profile", "--trace",   "--trace-steps",        "--weights"};
+      "--checkpoint",  "--json",    "--log",    "--profile",      "--replace-classifier",
+      "--report",      "--resume",  "--save",   "--save-profile", "--trace",
+      "--trace-steps", "--timeout", "--weights"};
   return flags.contains(flag);
 }
 
@@ -40,6 +41,11 @@ FlagValues flags_to_store(const Job& job) {
   }
   if (!widths.empty()) {
     flags["--widths"] = {joined(widths, ",")};
+  }
+  if (const std::int64_t size = job.plan.options().micro_batch_size; size > 0) {
+    flags.try_emplace("--micro-batch-size", 1, std::to_string(size));
+  } else {
+    flags.try_emplace("--micro-batches", 1, std::to_string(job.plan.schedule().micro_batches));
   }
   if (!job.request.steps && !job.request.epochs) {
     flags["--epochs"] = {"1"};
@@ -71,6 +77,7 @@ std::map<std::string, std::string> checkpoint_metadata(const Job& job) {
   json["flags"] = flags_to_store(job);
   json["data_rows"] = job.workload.data.train->rows();
   json["precision"] = to_string(plan.precision);
+  json["threads"] = infos_of(job.placement).front().threads;
   json["processes"] = job.request.processes.size();
   json["replicas"] = plan.replicas;
   json["stages"] = plan.stages;
@@ -103,6 +110,7 @@ StoredRun read_stored_run(const std::string& path) {
     json.at("flags").get_to(run.flags);
     json.at("data_rows").get_to(earlier.data_rows);
     json.at("precision").get_to(earlier.precision);
+    earlier.threads = count("threads", 0);
     run.processes = count("processes");
     run.stages = count("stages");
     earlier.replicas = count("replicas");

@@ -55,7 +55,9 @@ void Training::prepare() {
     }
     announce_resumption(job_, steps_, console_);
     loader_.seek(starting_position(job_));
-    progress_.resume_at(resumed_steps_);
+    const LoaderPosition start = loader_.position();
+    const std::int64_t left = (job_.workload.data.train->rows() - start.row) / request.batch;
+    progress_.resume_at(resumed_steps_, (start.epoch + 1) * loader_.batches_per_epoch() - left);
   }
   position_ = loader_.position();
   stepper_.on_end([this](const std::vector<StepResult>& results, double seconds) {
@@ -126,6 +128,9 @@ void Training::pause(const std::function<Json()>& score) {
                                 scores.at("loss").get<double>()));
     } catch (const Interrupted&) {
       console_.line("the evaluation is left unfinished");  // The ranks stop together, below.
+    } catch (const DataError& error) {                     // A bad test row is not worth the run.
+      console_.warn(
+          fmt::format("step {} was not scored, and training goes on: {}", step_, error.what()));
     }
   }
   stop_on(vote_.now());

@@ -96,7 +96,7 @@ void save_trainees(const Trainees& trainees, const std::string& path,
   });
 }
 
-CheckpointInfo info_of(const CheckpointFile& file) {
+CheckpointInfo info_of(CheckpointFile file) {
   const TrainingState& first = file.models.front();
   return {.steps = first.steps,
           .members = file.ensemble ? static_cast<int>(file.models.size()) : 0,
@@ -105,7 +105,8 @@ CheckpointInfo info_of(const CheckpointFile& file) {
           .clip_grad_norm = first.clip_grad_norm,
           .seed = first.seed,
           .position = file.caller.position,
-          .metadata = file.caller.metadata};
+          .metadata = std::move(file.caller.metadata),
+          .extra = std::move(file.caller.extra)};
 }
 
 void require_file_fits(const Trainees& trainees, const CheckpointFile& file,
@@ -161,7 +162,7 @@ CheckpointInfo load_trainees(const Trainees& trainees, const std::string& path,
   for (std::size_t member = 0; member < file.models.size(); ++member) {
     trainees.engines[member]->restore(file.models[member], options.keep_settings);
   }
-  return info_of(file);
+  return info_of(std::move(file));
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ constexpr const char* kVersionKey = "millrace.checkpoint.version";
 constexpr const char* kChecksumKey = "millrace.checkpoint.crc32";
 constexpr const char* kStateKey = "millrace.checkpoint.state";
 constexpr const char* kMomentPrefix = "optimizer/";
+constexpr const char* kExtraPrefix = "extra/";
 /// Leaves room to count on without overflow.
 constexpr std::int64_t kLargestCounter = std::int64_t{1} << 62;
 
@@ -143,6 +144,7 @@ CheckpointFile parse_checkpoint(Safetensors& contents) {
   CheckpointFile file{.ensemble = json.at("ensemble").get<bool>(),
                       .checksum = contents.metadata[kChecksumKey]};
   file.caller.position = {counter_in(json, "epoch"), counter_in(json, "row")};
+  file.caller.extra = take_tensors(contents.tensors, kExtraPrefix);
   for (const StateJson& model : json.at("models")) {
     const std::string prefix = member_prefix(file, file.models.size());
     TrainingState& state = file.models.emplace_back(state_in(model));
@@ -183,6 +185,7 @@ Safetensors encode_checkpoint(CheckpointFile file) {
     core::fail("row {} of epoch {} is no position; give a loader's", position.row, position.epoch);
   }
   Safetensors contents{.metadata = std::move(file.caller.metadata)};
+  put_tensors(file.caller.extra, kExtraPrefix, contents.tensors);
   StateJson json;
   json["ensemble"] = file.ensemble;
   json["epoch"] = position.epoch;
@@ -192,9 +195,10 @@ Safetensors encode_checkpoint(CheckpointFile file) {
     StateJson& model = json["models"][member] = settings_json(state);
     model["steps"] = state.steps;
     model["rows_drawn"] = state.rows_drawn;
-    if (!take_tensors(state.weights, kMomentPrefix).empty()) {
-      core::fail("names that start with '{}' are the format's own; rename the layer",
-                 kMomentPrefix);
+    for (const char* reserved : {kMomentPrefix, kExtraPrefix}) {
+      if (!take_tensors(state.weights, reserved).empty()) {
+        core::fail("names that start with '{}' are the format's own; rename the layer", reserved);
+      }
     }
     const std::string prefix = member_prefix(file, member);
     put_tensors(state.weights, prefix, contents.tensors);

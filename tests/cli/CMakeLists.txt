@@ -14,3 +14,8 @@ endif()
 millrace_test(cli_test SOURCES ${sources} LINKS millrace_data util)
 target_compile_definitions(cli_test PRIVATE ${programs})
 add_dependencies(cli_test millrace_programs)
+
+millrace_test(cli_checkpoint_test SOURCES checkpoint_test.cpp formats_test.cpp process.cpp
+  LINKS millrace millrace_test_support nlohmann_json::nlohmann_json util)
+target_compile_definitions(cli_checkpoint_test PRIVATE ${programs})
+add_dependencies(cli_checkpoint_test millrace_programs)

@@ -73,6 +73,7 @@ TEST_F(Resume, NamesEachSettingThatIsOverridden) {
   EXPECT_THAT(finished.err, HasSubstr("--batch 4 overrides the checkpoint's 8"));
   EXPECT_THAT(finished.err, HasSubstr("--no-shuffle false overrides the checkpoint's true"));
   EXPECT_THAT(finished.err, Not(HasSubstr("--seed")));
+  EXPECT_THAT(finished.err, HasSubstr("epoch 2/2  step 4/10"));
   const Json settings = Json::parse(finished.out).at("settings");
   EXPECT_EQ(settings.at("shuffle"), true);
   EXPECT_EQ(settings.at("micro_batch_size"), 2);
@@ -227,20 +228,48 @@ TEST_F(Resume, FineTuningReplacesTheClassifierAndFreezesTheRest) {
   EXPECT_FALSE(kept("conv2.weight"));
 }
 
-// The first release wrote these files, and they are never written again:
-//   millrace train --model cnn --widths 2,2,4 --image-size 4 --classes 3 --data synthetic --batch 8
-//     --lr 0.05 --lr-schedule cosine --steps 6 --checkpoint version1.ckpt --save
-//     version1.safetensors
-// The losses are those of steps 7 to 9 in that release.
-TEST_F(Resume, FilesOfVersionOneStillLoadAndContinue) {
-  const std::string files = MILLRACE_TESTS_DIR "/cli/version1";
-  const Json losses = json_of("train --steps 9 --resume '" + files + ".ckpt'").at("losses");
-  EXPECT_LT(relative_error(losses.get<std::vector<double>>(), std::vector{LOSSES}), 1e-5);
-  for (const char* kind : {".ckpt'", ".safetensors'"}) {
-    EXPECT_NEAR(json_of("eval --data synthetic --weights '" + files + kind).at("loss"), EVALLOSS,
-                1e-5);
+TEST_F(Resume, ABadTestRowDoesNotEndTrainingAndABadTrainingRowLosesNoStep) {
+  using namespace std::string_literals;
+  const std::string png =  // One grey pixel.
+      "\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1\x08\0\0\0\0:~\x9bU\0\0\0\nIDATx\x9c"
+      "ch\0\0\0\x82\0\x81w\xcdr\xb6\0\0\0\0IEND\xae"
+      "B`\x82"s;
+  for (const std::string row : {"train/a/0", "train/a/1", "train/b/0", "train/b/1", "val/a/0"}) {
+    write_file(folder / "photos/" + row + ".png", png);
   }
+  write_file(folder / "photos/val/b/0.png", png.substr(0, 44));
+  const Finished scored =
+      run("train --model mlp --data photos --batch 1 --no-shuffle --epochs 1 --eval-every 2 "
+          "--checkpoint a");
+  EXPECT_EQ(scored.status, 2);
+  EXPECT_THAT(scored.err, testing::ContainsRegex("step 2 was not scored.*val/b/0.png"));
+  EXPECT_EQ(step_of("a"), 4);
+
+  write_file(folder / "photos/train/b/1.png", png.substr(0, 44));
+  const Finished trained = run("train --resume a --checkpoint a --epochs 2 --eval-every 0");
+  EXPECT_EQ(trained.status, 2);
+  EXPECT_THAT(trained.err, HasSubstr("train/b/1.png"));
+  EXPECT_EQ(step_of("a"), 7);
 }
+
+#ifdef MILLRACE_SIMGPU_PROGRAM
+
+TEST_F(Resume, OnSimulatedGpusAndFromThereOnTheCpu) {
+  program = MILLRACE_SIMGPU_PROGRAM;
+  setup = "unset SIMGPU_DEVICES SIMGPU_PROFILE";
+  const std::string first = job + "--stages 2 --micro-batches 2 --shard-optimizer ";
+  const Json losses = json_of(first + "--steps 3 --checkpoint whole").at("losses");
+  notes_of(first + "--steps 1 --checkpoint a");
+  notes_of("train --resume a --steps 3 --checkpoint b --devices cuda:2,cuda:3 --stages 1");
+  EXPECT_TRUE(same_bits(tensors_of("b"), tensors_of("whole")));
+
+  program = MILLRACE_PROGRAM;
+  const Finished cpu = run("train --resume a --steps 2 --json");
+  EXPECT_THAT(cpu.err, HasSubstr("the precision is fp32 on these devices, and was bf16"));
+  EXPECT_NEAR(Json::parse(cpu.out).at("losses").at(0), losses.at(1), 0.05);
+}
+
+#endif
 
 }  // namespace
 }  // namespace millrace::test

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <set>
 
+#include <millrace/checkpoint.hpp>
 #include <millrace/ensemble.hpp>
 #include <millrace/planner.hpp>
 
@@ -92,6 +93,20 @@ TEST_P(OnEachDevice, EveryScheduleCutAndRecomputationGivesTheSameBits) {
           << schedule << ", recompute " << recompute << ", seed " << seed;
     }
   }
+}
+
+TEST_P(OnEachDevice, OwnParametersStatisticsAndRandomNumbersResumeExactlyOnAnotherCut) {
+  const TemporaryFolder folder;
+  const Model model = custom_model();
+  Trainer first(plan(model, {.batch = 6, .micro_batches = 2}), devices(), Adam{}, {.seed = 3});
+  first.step(views_of(random_batch(model, 6, 0)));
+  save_checkpoint(first, folder.file("one"));
+  Trainer second(plan(model, {.stages = 3, .batch = 6, .micro_batches = 2}), devices(3));
+  load_checkpoint(second, folder.file("one"));
+  for (Trainer* trainer : {&first, &second}) {
+    trainer->step(views_of(random_batch(model, 6, 1)));
+  }
+  EXPECT_TRUE(same_bits(second.weights(), first.weights()));
 }
 
 TEST_P(OnEachDevice, ReplicasGiveTheGradientsOfOneDevice) {

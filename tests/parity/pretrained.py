@@ -43,7 +43,9 @@ class Bench:
         model.load_state_dict(state, strict=True)
         with torch.no_grad():
             expected = model.eval()(self.images)
-        self.millrace("eval", name, weights, "--stages", stages, "--save-outputs", self.folder / "out")
+        self.millrace(
+            "eval", name, weights, "--stages", stages, "--save-outputs", self.folder / "out"
+        )
         error = float((load_file(self.folder / "out")["logits"] - expected).abs().max())
         print(f"{title:44}largest error {error:.1e} in logits up to {expected.abs().max():.1f}")
         return error <= TOLERANCE
@@ -81,7 +83,9 @@ def check_conversion(bench: Bench, state: Tensors) -> bool:
     for title, zipped, saved in (("zip", True, {"state_dict": state}), ("legacy", False, state)):
         torch.save(saved, pickle, _use_new_zipfile_serialization=zipped)
         command = [str(bench.program), "eval", "--weights", str(pickle)]
-        words = shlex.split(subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1])
+        words = shlex.split(
+            subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
+        )
         subprocess.run([sys.executable, *words[1:]], cwd=bench.folder, check=True)
         converted = bench.folder / words[-1]
         results.append(bench.agrees(f"converted {title} pickle", "resnet18", converted, state, 1))

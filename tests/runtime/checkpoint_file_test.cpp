@@ -58,6 +58,23 @@ TEST_F(CheckpointFiles, TellWhatTheyHold) {
                InvalidArgument, "the format's own");
 }
 
+TEST_F(CheckpointFiles, KeepTheCallersOwnTensorsApartFromTheModels) {
+  const TensorMap extra{{"fc0.weight", random_tensor({5}, 1)}, {"seen", random_bytes({2, 3}, 2)}};
+  save_checkpoint(trainer, path, {.extra = extra});
+  EXPECT_TRUE(read_safetensors(path).tensors.contains("extra/fc0.weight"));
+  EXPECT_TRUE(same_bits(read_checkpoint_info(path).extra, extra));
+  EXPECT_TRUE(same_bits(read_weights(path).models.at(0), trainer.weights()));
+  Trainer other = fresh();
+  EXPECT_TRUE(same_bits(load_checkpoint(other, path).extra, extra));
+  EXPECT_TRUE(same_bits(other.weights(), trainer.weights()));
+
+  Model clashing;
+  clashing.mse(clashing.linear("extra/fc", clashing.input("x", {2}), {.features = 2}),
+               clashing.target("y", {2}));
+  Trainer refused = make_trainer(clashing, {{.batch = 4}});
+  EXPECT_ERROR(save_checkpoint(refused, path), InvalidArgument, "'extra/'", "rename the layer");
+}
+
 TEST_F(CheckpointFiles, ServeAsWeights) {
   Trainer scorer = make_trainer(model, {{.batch = 4, .inference_only = true}});
   EXPECT_ERROR(load_checkpoint(scorer, path), InvalidArgument, "load_weights");
