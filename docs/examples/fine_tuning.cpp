@@ -3,6 +3,7 @@
 //   fine_tuning                  with random weights and synthetic images as stand-ins
 //   fine_tuning WEIGHTS FOLDER   with torchvision's or timm's safetensors, on photos by class
 
+#include <cmath>
 #include <cstdio>
 
 #include <millrace/millrace.hpp>
@@ -31,11 +32,14 @@ int main(int argc, char** argv) try {
   // The stored classifier has 1,000 classes. The model's keeps its initial values instead.
   trainer.set_weights(pretrained, {.skip = {"fc"}});
 
+  double loss = 0;
   for (const mr::Batch& batch : mr::Loader(data, {.batch = 16})) {
     const mr::StepResult step = trainer.step(batch);
-    std::printf("step %ld: loss %.3f\n", step.index(), step.loss());
+    loss = step.index() == 1 ? step.loss() : 0.8 * loss + 0.2 * step.loss();
+    std::printf("step %ld: recent loss %.3f\n", step.index(), loss);
   }
-  trainer.save_weights("tuned.safetensors");  // For torchvision's resnet18(num_classes=...).
+  trainer.save_weights("tuned.safetensors");        // For torchvision's resnet18(num_classes=...).
+  return loss < std::log(data->classes()) ? 0 : 1;  // Better than guessing.
 } catch (const mr::Error& error) {
   std::fprintf(stderr, "error: %s\n", error.what());
   return 1;
