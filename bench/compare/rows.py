@@ -59,7 +59,7 @@ def speed_rows(work: Work) -> list[Row]:
         work,
         2,
         {"stages": 2},
-        axis("micro-batches", 8, 4, 16),
+        axis("micro-batches", 8, 4, 2, 16),
         axis("schedule", "zb-h1", "1f1b", "zb-v"),
         axis("no-predict", False, True),  # The planner's cut, or the one that counts arithmetic.
     )
@@ -68,7 +68,7 @@ def speed_rows(work: Work) -> list[Row]:
         work,
         2,
         {"stages": 2},
-        axis("micro-batches", 8, 4, 16),
+        axis("micro-batches", 4, 8, 16, 2),
         axis("schedule", "1f1b", "interleaved", "zb-h1", "zb-v"),
     )
     # DDP rebuilds its buckets in the second step.

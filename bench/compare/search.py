@@ -32,6 +32,12 @@ def with_cut(settings: Settings, run: Run) -> Settings:
     return {**settings, **unpredicted, "split-before": ",".join(cut)}
 
 
+def is_near(settings: Settings, best: Settings | None) -> bool:
+    """Time has one minimum over the micro-batches, so the search only halves or doubles them."""
+    counts = [int(each.get("micro-batches", 1)) for each in (settings, best or settings)]
+    return max(counts) <= 2 * min(counts)
+
+
 def search(side: Side, attempt: Callable[[Settings], Run], trials: list[Trial]) -> Settings:
     """Tries each alternative of each axis with the best of the axes before, and logs the trials.
 
@@ -49,7 +55,7 @@ def search(side: Side, attempt: Callable[[Settings], Run], trials: list[Trial]) 
     for index, alternative in changes:
         candidate = [*choices[:index], alternative, *choices[index + 1 :]]
         settings = merged(side, candidate)
-        if any(trial.settings == settings for trial in trials):
+        if not is_near(settings, best) or any(trial.settings == settings for trial in trials):
             continue
         try:
             run = attempt(settings)

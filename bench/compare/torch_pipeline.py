@@ -31,7 +31,11 @@ class Stage(nn.Module):
         self.copy = copy
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.blocks(x.permute(0, 3, 1, 2) if x.dim() == 4 else x)
+        if x.dim() == 4:
+            x = x.permute(0, 3, 1, 2)
+            if x.requires_grad:  # Flatten's gradient has another layout. Others are not copied.
+                x.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+        y = self.blocks(x)
         y = y.permute(0, 2, 3, 1).contiguous() if y.dim() == 4 else y
         return y.clone() if self.copy else y
 

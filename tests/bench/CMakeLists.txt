@@ -10,6 +10,9 @@ set(script ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.py)
 add_test(NAME bench_compare COMMAND Python3::Interpreter -B ${script} Tables Searching OurSide)
 add_test(NAME bench_compare_pytorch
   COMMAND ${PROJECT_SOURCE_DIR}/tests/parity/with_torch.sh ${script} BothSides)
+add_test(NAME bench_pytorch_pipeline COMMAND ${PROJECT_SOURCE_DIR}/tests/parity/with_torch.sh
+  ${CMAKE_CURRENT_SOURCE_DIR}/torch_pipeline_test.py)
 set_tests_properties(microbenchmarks_run bench_compare bench_compare_pytorch PROPERTIES
   ENVIRONMENT MILLRACE_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 1200)
-set_tests_properties(bench_compare_pytorch PROPERTIES LABELS full SKIP_RETURN_CODE 77)
+set_tests_properties(bench_compare_pytorch bench_pytorch_pipeline
+  PROPERTIES LABELS full SKIP_RETURN_CODE 77)

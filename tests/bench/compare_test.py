@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -131,6 +132,21 @@ class Searching(unittest.TestCase):
 
         self.assertEqual(search(self.SIDE, attempt, []), {"a": 3, "b": 2})
 
+    def test_micro_batches_are_followed_downhill_and_no_further(self) -> None:
+        side = replace(self.SIDE, axes=[axis("micro-batches", 4, 8, 16, 2)])
+
+        def tried(fastest: int) -> list[object]:
+            def attempt(settings: Settings) -> Run:
+                seconds = 1 + abs(int(settings["micro-batches"]) - fastest)
+                return Run("", [seconds], details={"settings": {"split_before": []}})
+
+            trials: list[Trial] = []
+            self.assertEqual(search(side, attempt, trials), {"micro-batches": fastest})
+            return [trial.settings["micro-batches"] for trial in trials]
+
+        self.assertEqual(tried(2), [4, 8, 2])
+        self.assertEqual(tried(16), [4, 8, 16])
+
     def test_settings_are_kept_for_the_same_work_hardware_and_pytorch(self) -> None:
         side = ROWS["stages"].sides()[1]
         with tempfile.TemporaryDirectory() as folder:
@@ -159,15 +175,15 @@ class Rehearsal(unittest.TestCase):
         self.output = Path(scratch.name) / "bench.json"
         self.settings = Path(scratch.name) / "settings.json"
 
-    def bench(self, flags: str, status: int = 0) -> str:
+    def invocation(self, flags: str) -> tuple[list[str], dict[str, str]]:
         command = [sys.executable, "-B", str(SCRIPTS / "compare.py"), "--programs", str(BUILD)]
-        command += ["--output", str(self.output), "--settings", str(self.settings)]
+        command += ["--output", str(self.output), "--settings", str(self.settings), "--rounds", "1"]
+        return command + flags.split(), {**os.environ, "MILLRACE_TORCH_PYTHON": self.python}
+
+    def bench(self, flags: str, status: int = 0) -> str:
+        command, environment = self.invocation(flags)
         result = subprocess.run(
-            [*command, "--rounds", "1", *flags.split()],
-            env={**os.environ, "MILLRACE_TORCH_PYTHON": self.python},
-            capture_output=True,
-            text=True,
-            check=False,
+            command, env=environment, capture_output=True, text=True, check=False
         )
         self.assertEqual(result.returncode, status, result.stderr + result.stdout)
         self.assertNotIn("Traceback", result.stderr)
@@ -213,7 +229,7 @@ class OurSide(Rehearsal):
 
     def test_the_gpu_rows_run_on_the_simulated_gpu(self) -> None:
         self.require_simulated_gpu()
-        text = self.bench("--simulated --rows gpu-(stages|replicas) --no-search")
+        text = self.bench("--simulated --rows gpu-(kernels|stages|replicas) --no-search")
         self.assertIn("On simulated GPUs", text)
         self.assertEqual(set(self.verdicts().values()), {"rehearsed"})
 
@@ -222,6 +238,17 @@ class OurSide(Rehearsal):
         self.require_two_cores()
         self.bench("--tiny --rows epoch|1f1b --no-search --data /no/such/folder", 1)
         self.assertEqual(self.verdicts(), {"epoch": "FAILED", "1f1b": "rehearsed"})
+
+    def test_a_signal_leaves_what_was_measured(self) -> None:
+        command, environment = self.invocation("--tiny --rows one-core --rounds 1000")
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe) as process:
+            assert process.stderr
+            self.assertIn(b"round 1", process.stderr.readline())
+            process.terminate()
+            tables, _ = process.communicate()
+        self.assertEqual(process.returncode, 128 + signal.SIGTERM)
+        self.assertRegex(tables.decode(), r"One core \| [\d.]+ m?s")
 
     def test_a_wrong_request_is_refused(self) -> None:
         self.assertIn("they are one-core,", self.bench("--rows one", 2))
