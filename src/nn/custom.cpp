@@ -85,29 +85,22 @@ class Custom : public Layer {
             workspace_.at(has_workspace ? pass.workspace : nullptr, pass)};
   }
 
-  /// Runs `call` in the stream's order. The user's code may fail now or on the stream's thread, and
-  /// the stream may find that a launch has failed; each failure gets the layer's name once.
+  /// Runs `call` in the stream's order, which may be later and on another thread.
   template <typename Call>
   void submit(const char* method, const Pass& pass, Call call) const {
-    const auto named = [this, method, device = pass.device](std::string_view cause) {
-      const std::string start = fmt::format("layer '{}' failed in {} on ", name_, method);
-      return DeviceError(cause.starts_with(start)
-                             ? std::string(cause)
-                             : fmt::format("{}{}: {}", start, device->name, cause));
-    };
-    try {
-      pass.stream->run_foreign([named, call = std::move(call)] {
-        try {
-          call();
-        } catch (const std::exception& error) {
-          throw named(error.what());
-        } catch (...) {
-          throw named("it threw something that is no std::exception");
-        }
-      });
-    } catch (const DeviceError& error) {
-      throw named(error.what());
-    }
+    pass.stream->run_foreign([this, method, device = pass.device, call = std::move(call)] {
+      const auto fail = [&](const char* cause) {
+        core::fail<DeviceError>("layer '{}' failed in {} on {}: {}", name_, method, device->name,
+                                cause);
+      };
+      try {
+        call();
+      } catch (const std::exception& error) {
+        fail(error.what());
+      } catch (...) {
+        fail("it threw something that is no std::exception");
+      }
+    });
   }
 
  private:

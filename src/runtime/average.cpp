@@ -161,7 +161,7 @@ Evaluation score_average(const Machine& machine, const std::vector<Evaluation>& 
     }
     const std::vector<double> prediction =
         loss.loss_kind == nn::LossKind::cross_entropy ? means.at(name) : mean_values(members, name);
-    const Tensor target(batch.at(network.nodes[loss.inputs[1]].name));  // A view may be unaligned.
+    const Tensor target = machine.fetch(batch.at(network.nodes[loss.inputs[1]].name));
     if (loss.loss_kind == nn::LossKind::custom) {
       add_custom_score(machine, index, prediction, result.outputs.at(name).shape(), target, result);
       continue;

@@ -87,6 +87,20 @@ std::int64_t check_batch(const Machine& machine, const Batch& batch, bool with_t
   return rows;
 }
 
+void check_labels_on_gpus(Executor& executor, const Batch& batch) {
+  const nn::Network& network = executor.machine().program().network;
+  for (const int loss : network.indices(nn::NodeKind::loss)) {
+    const Field& target = network.nodes[network.nodes[loss].inputs[1]].field;
+    const TensorView& view = batch.at(target.name);
+    if (target.dtype == DType::int64 && view.residence == Residence::gpu) {
+      Tensor labels;
+      executor.synchronize();
+      executor.enqueue([&] { labels = executor.machine().fetch(view); });
+      check_labels(target.name, labels.view(), network.nodes[loss].signature());
+    }
+  }
+}
+
 Job upload_job(const nn::Network& network, const Batch& batch, std::int64_t offset,
                bool with_targets) {
   const auto view_of = [&batch, with_targets](const nn::Node& node) {

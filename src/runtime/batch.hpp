@@ -11,6 +11,10 @@ namespace millrace::runtime {
 /// that the model lacks are ignored.
 std::int64_t check_batch(const Machine& machine, const Batch& batch, bool with_targets);
 
+/// Throws DataError if a label that a checked batch has in GPU memory is out of range. Waits if it
+/// has any.
+void check_labels_on_gpus(Executor& executor, const Batch& batch);
+
 /// A job that uploads the fields of a checked batch, whose rows start `offset` later than the
 /// commands say. Rows past the batch's end are zeros, as are the targets unless `with_targets`.
 /// The batch lives until the job has been issued.

@@ -50,6 +50,9 @@ std::vector<Evaluation> evaluate_on(std::span<Executor* const> executors,
                                     const planning::Program& program, const Batch& batch,
                                     bool with_targets) {
   const std::int64_t total = check_batch(executors[0]->machine(), batch, with_targets);
+  if (with_targets) {
+    check_labels_on_gpus(*executors[0], batch);
+  }
   std::vector<std::shared_ptr<Harvest>> harvests(executors.size());
   std::generate(harvests.begin(), harvests.end(),
                 [&] { return empty_harvest(program.network, total); });

@@ -1,5 +1,6 @@
 #include "runtime/launcher.hpp"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <tuple>
@@ -43,6 +44,11 @@ std::vector<Launcher::Sample> distinct_phases(const Machine& machine) {
       }
     }
   }
+  // They share the slot, so each size has its turn: a gradient pass must find what the forward pass
+  // saved, which may be indices.
+  std::stable_sort(samples.begin(), samples.end(), [](const auto& a, const auto& b) {
+    return a.second.rows.count > b.second.rows.count;
+  });
   return samples;
 }
 

@@ -233,4 +233,21 @@ void Machine::zero(int device, std::int64_t offset, std::int64_t bytes) const {
   }
 }
 
+// Through the workspace, as an upload goes: a GPU that is not ours has no stream of ours.
+Tensor Machine::fetch(const TensorView& view) const {
+  if (view.residence != Residence::gpu) {
+    return Tensor(view);
+  }
+  Tensor copy(view.dtype, view.shape);
+  const int device = portion_.first_device;
+  const std::int64_t workspace = program_.layout_of(device).workspace;
+  for (std::int64_t done = 0; done < view.bytes(); done += core::kMinimumWorkspace) {
+    const std::int64_t size = std::min(core::kMinimumWorkspace, view.bytes() - done);
+    compute_stream(device).copy_from_gpu(at(device, workspace), view.gpu,
+                                         static_cast<const std::byte*>(view.data) + done, size);
+    read(device, workspace, copy.bytes().subspan(done, size));
+  }
+  return copy;
+}
+
 }  // namespace millrace::runtime

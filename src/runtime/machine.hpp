@@ -87,6 +87,8 @@ class Machine {
   void write(int device, std::int64_t offset, std::span<const std::byte> bytes) const;
   void read(int device, std::int64_t offset, std::span<std::byte> bytes) const;
   void zero(int device, std::int64_t offset, std::int64_t bytes) const;
+  /// A copy of a caller's tensor, which may lie on any GPU.
+  [[nodiscard]] Tensor fetch(const TensorView& view) const;
 
  private:
   void require_memory(std::int64_t host_bytes) const;

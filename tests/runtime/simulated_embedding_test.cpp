@@ -1,8 +1,12 @@
 // A caller with GPU memory and streams of its own. The simulated GPU reports any race with them.
 
 #include <cstring>
+#include <thread>
+#include <utility>
 
 #include <cuda_runtime_api.h>
+
+#include <millrace/ensemble.hpp>
 
 #include "runtime/simulated.hpp"
 
@@ -192,6 +196,50 @@ TEST_F(Simulated, ALabelOutOfRangeInGpuMemoryStopsTheRun) {
     trainer.run_after(caller.now());
     EXPECT_ERROR(trainer.step(batch).loss(), NumericError, "labels outside the model's classes");
   }
+}
+
+TEST_F(Simulated, EvaluationRefusesALabelOutOfRangeInGpuMemoryAndGoesOn) {
+  const Model model = chain(2);
+  TensorMap rows = random_batch(model, 7, 0);
+  Caller caller(1);
+  Trainer trainer = make_trainer(model, {{.batch = 4}});
+  const double expected = trainer.evaluate(views_of(rows)).loss;
+  const auto evaluate = [&] {
+    const Batch batch = caller.produce(rows);
+    trainer.run_after(caller.now());
+    return trainer.evaluate(batch).loss;
+  };
+  const std::int64_t label = std::exchange(rows.at("labels").values<std::int64_t>()[6], 4);
+  EXPECT_ERROR(evaluate(), DataError, "row 6 of 'labels' holds the label 4");
+  rows.at("labels").values<std::int64_t>()[6] = label;
+  EXPECT_EQ(evaluate(), expected);
+}
+
+TEST_F(Simulated, AnEnsembleScoresItsAverageAgainstTargetsInGpuMemory) {
+  for (const Model& model : {chain(2), two_input_regressor()}) {
+    const TensorMap rows = random_batch(model, 5, 0);
+    Caller caller(2);
+    Ensemble ensemble(plan(model, {.batch = 4}), open_devices("cuda:0,cuda:1"), 2);
+    const Batch batch = caller.produce(rows);
+    for (int member = 0; member < ensemble.size(); ++member) {
+      ensemble.member(member).run_after(caller.now());
+    }
+    const double loss = ensemble.evaluate(batch).average.loss;
+    EXPECT_EQ(loss, ensemble.evaluate(views_of(rows)).average.loss);
+  }
+}
+
+TEST_F(Simulated, HoldingAStreamFromAThreadWithoutAContextOpensNoOtherGpu) {
+  const Model model = chain(2);
+  const Caller caller(1);
+  Trainer trainer(plan(model, {.batch = 4}), open_devices("cuda:1"));
+  const std::int64_t contexts = simgpu::counters().contexts;
+  std::thread([&] {
+    trainer.step(views_of(random_batch(model, 4, 0))).wait_for_batch(caller.stream);
+    trainer.run_before(caller.stream);
+    EXPECT_EQ(simgpu::current_context(), std::nullopt);
+  }).join();
+  EXPECT_EQ(simgpu::counters().contexts, contexts);
 }
 
 TEST_F(Simulated, PinnedMemoryOutlivesTheUploadsThatFollowAFailedStep) {

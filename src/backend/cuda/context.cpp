@@ -40,6 +40,12 @@ Context::Context(int ordinal)
   check_switch(restored, ordinal);
 }
 
+bool Context::any_is_current() const {
+  CUcontext current = nullptr;
+  check_switch(get_current_(&current), ordinal_);
+  return current != nullptr;
+}
+
 Context::Scope::Scope(const Context& context, std::nothrow_t /*tag*/) noexcept
     : context_(&context) {
   status_ = context.get_current_(&previous_);

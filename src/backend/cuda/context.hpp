@@ -40,6 +40,9 @@ class Context {
 
   [[nodiscard]] int ordinal() const { return ordinal_; }
 
+  /// Whether the calling thread has a current context, of whichever GPU.
+  [[nodiscard]] bool any_is_current() const;
+
   /// Runs a vendor's function with the GPU current, and throws DeviceError if it fails.
   template <typename Function>
   void call(const char* what, Function function) const {

@@ -1,5 +1,7 @@
 #include "backend/cuda/stream.hpp"
 
+#include <optional>
+
 #include <nvtx3/nvToolsExt.h>
 
 #include "backend/cuda/device.hpp"
@@ -42,8 +44,15 @@ class CudaEvent final : public core::Event {
     return milliseconds * 1e-3;
   }
 
-  // No scope: the default stream's handles stand for a stream of the caller's current device.
+  // The default stream's handles stand for a stream of the caller's context, so that stays current.
+  // On a thread without one, the runtime would create one on GPU 0.
   void hold(CUstream_st* stream) override {
+    const bool named =
+        stream != nullptr && stream != cudaStreamLegacy && stream != cudaStreamPerThread;
+    std::optional<Context::Scope> scope;
+    if (named && !context_.any_is_current()) {
+      scope.emplace(context_);
+    }
     check(cudaStreamWaitEvent(stream, event_.get(), cudaEventWaitDefault), context_.ordinal(),
           "cudaStreamWaitEvent on the caller's stream");
   }
@@ -112,7 +121,9 @@ class CudaStream final : public core::Stream {
   }
 
   void copy_from_gpu(void* destination, int gpu, const void* source, std::int64_t bytes) override {
-    copy_between(context_.ordinal(), destination, gpu, source, bytes);
+    // Managed memory is no GPU's. DLPack names GPU 0 for it, which a peer copy would open.
+    const bool local = gpu == context_.ordinal() || is_managed(source);
+    copy_between(context_.ordinal(), destination, local ? context_.ordinal() : gpu, source, bytes);
   }
 
   void fill_zero(void* destination, std::int64_t bytes) override {
@@ -122,18 +133,10 @@ class CudaStream final : public core::Stream {
     }
   }
 
+  // The pass's own CUDA runtime finds the context through the driver. Its errors stay with it.
   void run_foreign(std::function<void()> pass) override {
-    context_.call("a launch", [&] {
-      // The thread's last error may be the caller's own, or stay behind when the pass throws.
-      static_cast<void>(cudaGetLastError());
-      try {
-        pass();
-      } catch (...) {
-        static_cast<void>(cudaGetLastError());
-        throw;
-      }
-      return cudaGetLastError();
-    });
+    const Context::Scope scope(context_);
+    pass();
   }
 
   std::unique_ptr<core::Graph> capture(const std::function<void()>& enqueue) override {
@@ -160,6 +163,13 @@ class CudaStream final : public core::Stream {
   void* native_handle() override { return stream_.get(); }
 
  private:
+  [[nodiscard]] bool is_managed(const void* pointer) const {
+    cudaPointerAttributes found{};
+    context_.call("cudaPointerGetAttributes",
+                  [&] { return cudaPointerGetAttributes(&found, pointer); });
+    return found.type == cudaMemoryTypeManaged;
+  }
+
   void copy_bytes(void* destination, const void* source, std::int64_t bytes, cudaMemcpyKind kind) {
     if (bytes > 0) {
       context_.call("cudaMemcpyAsync", [&] {
