@@ -56,7 +56,7 @@ void launch(const mr::PassContext& pass, std::int64_t blocks, void (*kernel)(Arg
   config.blockDim = dim3(kThreads);
   config.stream = pass.stream;
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (status != cudaSuccess) {
+  if (status != cudaSuccess) {  // The library cannot see the errors of this program's runtime.
     throw std::runtime_error(cudaGetErrorString(status));
   }
 }
@@ -178,7 +178,8 @@ template <typename T>
 struct HingeRow {
   __host__ __device__ void operator()(std::int64_t row) const {
     const T* own = logits + row * classes;
-    float loss = 0;
+    // Labels that were given in GPU memory may not have been checked.
+    float loss = labels[row] >= 0 && labels[row] < classes ? 0 : NAN;
     std::int64_t best = 0;
     for (std::int64_t i = 0; i < classes; ++i) {
       const float sign = i == labels[row] ? 1.0F : -1.0F;

@@ -89,7 +89,8 @@ struct LayerDescription {
 };
 
 struct LossDescription {
-  /// A batch is refused unless its labels are below this. 0 takes the prediction's last size.
+  /// A batch is refused unless its labels are below this. 0 takes the prediction's last size. Only
+  /// labels that training gets in GPU memory reach `score` unchecked: give such a row a NaN loss.
   std::int64_t classes = 0;
   std::int64_t least_label = 0;  ///< 0, or below 0 to admit a mark such as "ignore this one".
   std::optional<Storage> workspace{};
@@ -169,7 +170,8 @@ enum class Mode : std::uint8_t {
 };
 
 /// One call on one micro-batch. On a GPU that device is current, and the pass enqueues all its work
-/// on `stream` and returns. On the CPU it does the work, on the device's thread.
+/// on `stream` and returns. It throws if a launch fails: the library has a CUDA runtime of its own,
+/// and cannot see the errors of yours. On the CPU it does the work, on the device's thread.
 struct PassContext {
   CUstream_st* stream = nullptr;  ///< The cudaStream_t; null on the CPU.
   int gpu = -1;                   ///< The CUDA ordinal; -1 on the CPU.
@@ -181,17 +183,17 @@ struct PassContext {
 
 /// Inputs, output and their gradients are activations: bfloat16 under bf16, else float32.
 struct LayerPass : PassContext {
-  std::vector<Operand<const void>> inputs;
-  Operand<void> output;  ///< `forward` writes all of it.
-  std::vector<Operand<void>> saved;
-  std::vector<Operand<const void>> parameters;
-  std::vector<Operand<void>> statistics;
-  Operand<const void> output_gradient;
+  std::vector<Operand<const void>> inputs{};
+  Operand<void> output{};  ///< `forward` writes all of it.
+  std::vector<Operand<void>> saved{};
+  std::vector<Operand<const void>> parameters{};
+  std::vector<Operand<void>> statistics{};
+  Operand<const void> output_gradient{};
   /// `input_gradient` overwrites them. One that nobody needs is absent.
-  std::vector<Operand<void>> input_gradients;
-  /// `weight_gradient` adds the sum over the rows to them.
-  std::vector<Operand<void>> parameter_gradients;
-  Random key;  ///< For the library's own use.
+  std::vector<Operand<void>> input_gradients{};
+  /// `weight_gradient` adds the sum over the rows to them. That of a frozen parameter is ignored.
+  std::vector<Operand<void>> parameter_gradients{};
+  Random key{};  ///< For the library's own use.
 
   /// Throws InvalidArgument when evaluating, or unless LayerDescription::random is set.
   [[nodiscard]] Random random() const;
@@ -203,11 +205,11 @@ struct RowScore {
 };
 
 struct LossPass : PassContext {
-  Operand<const void> prediction;
-  Operand<const void> target;  ///< int64 labels, or float32 values.
-  RowScore* scores = nullptr;  ///< One to write for each row.
-  /// To overwrite with the gradient of `weight` times the row's own loss. Absent when evaluating.
-  Operand<void> gradient;
+  Operand<const void> prediction{};
+  Operand<const void> target{};  ///< int64 labels, or float32 values.
+  RowScore* scores = nullptr;    ///< One to write for each row.
+  /// To overwrite with the gradient of `weight` times the row's own loss. Absent if not needed.
+  Operand<void> gradient{};
   float weight = 1;
 };
 

@@ -10,13 +10,14 @@ millrace_test(custom_test SOURCES ${sources} simulated_test.cpp
 simgpu_compile_kernels(custom_test)
 target_compile_definitions(custom_test PRIVATE MILLRACE_SIMULATED)
 
-# The manual's example as nvcc builds it, which uses a real GPU if there is one.
+# The manual's example as a user builds it: with nvcc and a CUDA runtime of its own, against the
+# shared library. It uses a real GPU if there is one.
 set(example ${PROJECT_SOURCE_DIR}/docs/examples/custom_layer.cu)
 add_executable(custom_example ${example})
-target_include_directories(custom_example PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_compile_options(custom_example PRIVATE
-  -std=c++20 $<$<BOOL:${MILLRACE_WERROR}>:--Werror=all-warnings>)
-target_link_libraries(custom_example PRIVATE millrace)
+target_compile_options(custom_example PRIVATE $<$<BOOL:${MILLRACE_WERROR}>:--Werror=all-warnings>)
+target_link_libraries(custom_example PRIVATE millrace::millrace)
+set_target_properties(custom_example PROPERTIES
+  OUTPUT_NAME custom_layer RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
 add_test(NAME custom_example COMMAND custom_example)
 
 # The same source as C++, so that its kernels run on the simulated GPU.
@@ -29,6 +30,5 @@ target_link_libraries(custom_example_simgpu PRIVATE millrace_host millrace_simgp
 add_test(NAME custom_example_simgpu COMMAND custom_example_simgpu)
 set_tests_properties(custom_example_simgpu PROPERTIES
   ENVIRONMENT SIMGPU_PLAIN_POINTERS=1 FAIL_REGULAR_EXPRESSION "on cpu")
-
-set_target_properties(custom_example custom_example_simgpu PROPERTIES
+set_target_properties(custom_example_simgpu PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

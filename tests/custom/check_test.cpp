@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "custom/layers.hpp"
@@ -67,7 +68,8 @@ TEST_P(OnEachDevice, CheckLayerNamesEachMistakeAndItsRemedy) {
     std::vector<std::string> words = finding.words;
     words.push_back("on " + GetParam() + ":0 in fp32");
     EXPECT_TRUE(throws([&] { check_layer(*gate(finding.mistake), gate_inputs, device); },
-                       typeid(CheckFailure), words));
+                       typeid(CheckFailure), words))
+        << words[0];
   }
 }
 

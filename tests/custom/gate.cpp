@@ -91,12 +91,12 @@ class Gate final : public Layer {
     const Array dbias(pass, pass.parameter_gradients[1]);
     const bool trusts = makes(Mistake::trusts_workspace);
     const bool overwrites = makes(Mistake::overwrites_weight_gradient);
-    const int64_t missed = makes(Mistake::wrong_weight_gradient) ? 1 : 0;
+    const int64_t missed = makes(Mistake::wrong_weight_gradient) ? at.channels - 1 : -1;
     for_each_item(pass, at.count,
                   [=](int64_t i) { inner.set(i, (trusts ? inner[i] : 0) + at.inner_gradient(i)); });
     for_each_item(pass, at.channels, [=](int64_t channel) {
       float sum = 0;
-      for (int64_t i = channel; i < at.count - missed; i += at.channels) {
+      for (int64_t i = channel; i < at.count && channel != missed; i += at.channels) {
         sum += inner[i] * at.a[i];
       }
       dweight.set(channel, dweight[channel] + sum);

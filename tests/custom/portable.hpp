@@ -4,6 +4,7 @@
 // program orders wrongly, or gives a dead tensor, fails the test.
 
 #include <array>
+#include <stdexcept>
 
 #include <millrace/layer.hpp>
 
@@ -35,14 +36,16 @@ void store_to(T* address, const T& value, [[maybe_unused]] bool gpu) {
   *address = value;
 }
 
-/// Ignores a launch's status, which the stream must then find.
 template <typename Item>
 void for_each_item([[maybe_unused]] const PassContext& pass, std::int64_t count, Item item) {
 #ifdef MILLRACE_SIMULATED
   if (pass.gpu >= 0) {
     void (*kernel)(Item) = [](Item own) { own(std::int64_t{blockIdx.x}); };
-    static_cast<void>(
-        cuda::kernels::launch(kernel, dim3(static_cast<unsigned>(count)), 1, pass.stream, item));
+    const cudaError_t status =
+        cuda::kernels::launch(kernel, dim3(static_cast<unsigned>(count)), 1, pass.stream, item);
+    if (status != cudaSuccess) {
+      throw std::runtime_error(cudaGetErrorName(status));
+    }
     return;
   }
 #endif

@@ -1,5 +1,6 @@
 // What only a GPU has: graphs, launch errors, bf16 and a current device.
 
+#include <algorithm>
 #include <set>
 
 #include "custom/layers.hpp"
@@ -46,7 +47,18 @@ TEST_F(OnAGpu, Bf16FollowsFp32AndDoesNotDependOnTheCut) {
   };
   PlanOptions options{.stages = 1, .micro_batches = 4, .precision = Precision::bf16};
   const TensorMap whole = gradients(options);
-  EXPECT_TRUE(all_close(whole, gradients({.stages = 1}), 0.05));
+  // By layer, because a gate's bias is one number whose terms may cancel.
+  const auto by_layer = [](const TensorMap& tensors) {
+    std::map<std::string, std::vector<float>> layers;
+    for (const auto& [name, tensor] : tensors) {
+      std::ranges::copy(tensor.values<float>(),
+                        std::back_inserter(layers[name.substr(0, name.find('.'))]));
+    }
+    return layers;
+  };
+  for (const auto& [layer, exact] : by_layer(gradients({.stages = 1}))) {
+    EXPECT_LE(relative_error(by_layer(whole).at(layer), exact), 0.05) << layer;
+  }
   options.stages = 3;
   options.schedule = "zb-h1";
   options.recompute = true;
@@ -63,11 +75,53 @@ TEST_F(OnAGpu, APassHasItsDeviceCurrentAndTheCallerKeepsItsOwn) {
   EXPECT_EQ(simgpu::current_context(), std::nullopt);
 }
 
-TEST_F(OnAGpu, AFailedLaunchThatThePassIgnoresNamesTheLayer) {
+TEST_F(OnAGpu, CheckLayerFindsALaunchThatFailsWhetherOrNotThePassSaysSo) {
   const Devices gpu = open_devices("cuda:0");
   simgpu::fail_call(1, "cudaLaunchKernel");
   EXPECT_ERROR(check_layer(*growth(), {{2}}, gpu), CheckFailure,
-               "layer 'under test' failed in forward on cuda:0", "a launch failed");
+               "layer 'under test' failed in forward on cuda:0", "cudaError");
+
+  struct Silent final : Layer {
+    LayerDescription describe(const std::vector<Shape>& inputs) const override {
+      return {.output = inputs[0], .support = kEverywhere};
+    }
+    void forward(const LayerPass& /*pass*/) const override {}
+    void input_gradient(const LayerPass& /*pass*/) const override {}
+  };
+  EXPECT_ERROR(check_layer(Silent(), {{2}}, gpu), CheckFailure, "forward writes nothing to output",
+               "throw if a launch fails");
+}
+
+TEST_F(OnAGpu, WarmingUpGivesEachGradientPassWhatItsForwardPassSaved) {
+  // What is saved could be indices, with which a kernel would fault.
+  struct Marking final : Layer {
+    LayerDescription describe(const std::vector<Shape>& inputs) const override {
+      return {.output = inputs[0], .saved = {Storage{{1}}}, .support = kEverywhere};
+    }
+    void forward(const LayerPass& pass) const override {
+      whole->forward(pass);
+      const Array marks(pass, pass.saved[0]);
+      for_each_item(pass, pass.rows,
+                    [=, mark = static_cast<float>(pass.rows)](auto row) { marks.set(row, mark); });
+    }
+    void input_gradient(const LayerPass& pass) const override {
+      whole->input_gradient(pass);
+      const Array marks(pass, pass.saved[0]);
+      for_each_item(pass, pass.rows, [=, mark = static_cast<float>(pass.rows)](auto row) {
+        EXPECT_EQ(marks[row], mark);
+      });
+    }
+    std::shared_ptr<Layer> whole = own_relu();
+  };
+  Model model;
+  Value x = model.linear("fc0", model.input("x", {3}), {.features = 3});
+  x = model.linear("fc1", model.layer("mark", std::make_shared<Marking>(), {x}), {.features = 3});
+  model.cross_entropy(x, model.labels("labels"));
+  for (const char* schedule : {"gpipe", "1f1b", "zb-h1"}) {
+    static_cast<void>(trained_weights(
+        model, "cuda",
+        {.split_before = {"fc1"}, .batch = 5, .micro_batches = 2, .schedule = schedule}));
+  }
 }
 
 TEST_F(OnAGpu, ALayerForTheCpuAloneIsRefused) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <set>
 
@@ -120,6 +121,68 @@ TEST_P(OnEachDevice, ReplicasGiveTheGradientsOfOneDevice) {
   EXPECT_TRUE(all_close(
       gradients({.stages = 2, .replicas = 2, .batch = 11, .schedule = "zb-h1", .bucket_bytes = 1}),
       gradients({.batch = 11}), 1e-5));
+}
+
+TEST_P(OnEachDevice, FreezingAnyPartLeavesItAloneAndTheOtherGradientsAsTheyWere) {
+  const Model model = custom_model();
+  const TensorMap batch = random_batch(model, 8, 0);
+  const auto trainer_for = [&](const std::vector<std::string>& frozen, std::uint64_t seed) {
+    PlanOptions options{.split_before = random_cuts(model, 1, seed),
+                        .replicas = 2,
+                        .batch = 8,
+                        .micro_batches = 2,
+                        .schedule = seed % 2 == 0 ? "zb-h1" : "1f1b",
+                        .recompute = seed % 3 == 0};
+    options.shard_optimizer = seed % 4 < 2;
+    if (!frozen.empty()) {
+      options.parameter_groups = {{.names = frozen, .frozen = true}};
+    }
+    return Trainer(plan(model, options), devices(4), Sgd{.lr = 0.1});
+  };
+  Trainer whole = trainer_for({}, 0);
+  const TensorMap before = whole.weights();
+  whole.step(views_of(batch));
+  const TensorMap after = whole.weights();
+
+  const std::vector<std::vector<std::string>> choices{
+      {"gate0.weight"}, {"gate1.bias"},
+      {"grow0"},        {"grow1", "gate1"},
+      {"fc0", "gate0"}, {"fc0", "gate0", "grow0", "fc1"},
+      {"fc0"},          {"fc1", "grow1", "gate1", "fc2"}};
+  std::uint64_t seed = 0;
+  for (const std::vector<std::string>& frozen : choices) {
+    TensorMap expected = after;
+    for (auto& entry : expected) {
+      const auto covers = [&](const std::string& name) { return entry.first.starts_with(name); };
+      if (std::ranges::any_of(frozen, covers) && !entry.first.ends_with(".mean")) {
+        entry.second = before.at(entry.first);
+      }
+    }
+    Trainer trainer = trainer_for(frozen, ++seed);
+    trainer.step(views_of(batch));
+    EXPECT_TRUE(same_bits(trainer.weights(), expected)) << "choice " << seed;
+  }
+}
+
+TEST_P(OnEachDevice, ACheckpointResumesAndItsWeightsServeInferenceOnOtherCuts) {
+  const Model model = custom_model();
+  const TemporaryFolder folder;
+  const std::string path = folder.file("own.safetensors");
+  Trainer first(plan(model, {.batch = 6, .micro_batches = 2}), devices());
+  first.step(views_of(random_batch(model, 6, 0)));
+  save_checkpoint(first, path);
+  const TensorMap rows = random_batch(model, 7, 1);
+
+  Trainer server(plan(model, {.stages = 2, .batch = 3, .inference_only = true}), devices(2));
+  server.load_weights(path);
+  EXPECT_TRUE(all_close(server.predict(views_of(rows)), first.predict(views_of(rows)), 1e-6));
+
+  Trainer second(plan(model, {.stages = 3, .batch = 6, .micro_batches = 2}), devices(3));
+  load_checkpoint(second, path);
+  for (Trainer* trainer : {&first, &second}) {
+    trainer->step(views_of(random_batch(model, 6, 2)));
+  }
+  EXPECT_TRUE(same_bits(second.weights(), first.weights()));
 }
 
 TEST_P(OnEachDevice, StatisticsMoveOncePerMicroBatchAndServeEvaluation) {

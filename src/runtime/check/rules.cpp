@@ -28,7 +28,7 @@ class Trial {
     if (const Cell* cell = differing(subject_.run(call_, before_))) {
       reject(
           "gives other bits in {} when it runs again; sum in a fixed order, without atomics, "
-          "draw from pass.random(), and keep no state in the object",
+          "launch on pass.stream, draw from pass.random(), and keep no state in the object",
           cell->name);
     }
     check_surroundings();
@@ -143,6 +143,14 @@ class Trial {
             cell.name);
       }
       unwritten = unwritten.value_or(element);
+    }
+    const auto rewritten = other.cells[index].value.bytes();
+    if (unwritten && cell.part != Part::saved &&
+        std::ranges::count(rewritten, kOtherFill) == std::ssize(rewritten)) {
+      reject(
+          "writes nothing to {}; write all of it, and on a GPU launch on pass.stream and throw "
+          "if a launch fails",
+          cell.name);
     }
     // A saved tensor may have room to spare.
     if (unwritten && cell.part == Part::scores) {
