@@ -74,7 +74,7 @@ void touch_packing_buffer() {
 
 }  // namespace
 
-void multiply(const Product& product) {
+void multiply_with_blas(const Product& product) {
   BlasUsers& users = blas_users();
   std::unique_lock lock(users.mutex, std::defer_lock);
   if (!blas_is_reentrant()) {

@@ -27,8 +27,8 @@ struct Product {
   bool accumulate = false;
 };
 
-/// result = left * right, or += if asked, on the calling thread. Sizes and strides must fit an int.
-void multiply(const Product& product);
+/// See `multiply`.
+void multiply_with_blas(const Product& product);
 
 /// While any of these lives, OpenBLAS starts no threads of its own. That setting belongs to the
 /// process, so the last one to go puts it back.

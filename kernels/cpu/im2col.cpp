@@ -1,8 +1,8 @@
 // Convolution as products with the patch matrix: y = patches * transpose(w).
 
-#include "kernels/cpu/blas.hpp"
 #include "kernels/cpu/convolution.hpp"
 #include "kernels/cpu/patches.hpp"
+#include "kernels/cpu/product.hpp"
 #include "kernels/cpu/shares.hpp"
 
 namespace millrace::cpu::im2col {

@@ -1,6 +1,7 @@
 // Kernels that move or convert elements.
 
 #include "kernels/cpu/loops.hpp"
+#include "kernels/cpu/pack.hpp"
 
 namespace millrace::cpu {
 namespace {
@@ -51,12 +52,8 @@ void transpose(const Context& context, Index rows, Index outer, Index inner, con
     for (Index band = range.begin; band < range.end; ++band) {
       const Index base = band / bands * outer * inner;
       const Index first = band % bands * kBand;
-      const Index last = std::min(first + kBand, outer);
-      for (Index j = 0; j < inner; ++j) {
-        for (Index i = first; i < last; ++i) {
-          y[base + j * outer + i] = x[base + i * inner + j];
-        }
-      }
+      transpose_block(x + base + first * inner, inner, std::min(kBand, outer - first), inner,
+                      y + base + first, outer);
     }
   });
 }

@@ -20,6 +20,7 @@ struct Range {
   Index begin = 0;
   Index end = 0;
 
+  bool operator==(const Range&) const = default;
   [[nodiscard]] constexpr Index size() const { return end - begin; }
 
   /// One of `parts` nearly equal pieces, cut at multiples of `unit`.
@@ -41,6 +42,10 @@ void for_each_piece(Range range, Index limit, Body body) {
 }
 
 #ifdef __x86_64__
+inline bool has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
 template <typename Body>
 [[gnu::target("avx2,fma"), gnu::flatten]] void run_with_avx2(Body body) {
   body();
@@ -53,7 +58,7 @@ template <typename Body>
 template <typename Body>
 void vectorised(Body body) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (has_avx2()) {
     run_with_avx2(body);
     return;
   }

@@ -41,9 +41,40 @@ void for_each_window(const Context& context, core::PoolShape shape, Body body) {
   });
 }
 
+/// Whether each input lies in exactly one window.
+bool windows_tile(const core::PoolShape& shape) {
+  const core::Window& window = shape.window;
+  return window == core::Window{window.height, window.width, window.height, window.width} &&
+         shape.input.height % window.height == 0 && shape.input.width % window.width == 0;
+}
+
+/// spread_gradient where windows_tile, so that each element is written once.
+template <typename Share>
+void deal_gradient(const Context& context, core::PoolShape shape, float* dx, Share share) {
+  const core::ImageShape in = shape.input;
+  const core::Window window = shape.window;
+  for_each_window(context, shape, [=](Index source, const Footprint& at) {
+    for_each_block(in.channels, [&](Index first, auto width) {
+      for (int i = 0; i < window.height; ++i) {
+        for (int j = 0; j < window.width; ++j) {
+          float* pixel = dx + at.corner + (i * in.width + j) * in.channels + first;
+#pragma omp simd
+          for (int c = 0; c < width(); ++c) {
+            pixel[c] = share(source + first + c, i * window.width + j);
+          }
+        }
+      }
+    });
+  });
+}
+
 /// dx = the sum of share(index in the output, tap) over the windows that cover each element.
 template <typename Share>
 void spread_gradient(const Context& context, core::PoolShape shape, float* dx, Share share) {
+  if (windows_tile(shape)) {
+    deal_gradient(context, shape, dx, share);
+    return;
+  }
   const core::ImageShape in = shape.input;
   const core::ImageShape out = shape.output();
   const core::Window window = shape.window;
@@ -144,7 +175,7 @@ void pool_mean(const core::PoolShape& shape, const Footprint& at, Index channel,
 
 void max_pool_forward(const Context& context, const core::PoolShape& shape, const float* x,
                       float* y, std::uint8_t* winners) {
-  for_each_window(context, shape, [=](Index pixel, const Footprint& at) {
+  const auto pool_pixel = [=](Index pixel, const Footprint& at) {
     const auto winners_at = [&](Index c) {
       return winners == nullptr ? nullptr : winners + pixel + c;
     };
@@ -154,6 +185,19 @@ void max_pool_forward(const Context& context, const core::PoolShape& shape, cons
     }
     for (; c < shape.input.channels; ++c) {
       pool_largest<float>(shape, at, x + c, y + pixel + c, winners_at(c));
+    }
+  };
+  for_each_window(context, shape, [=](Index pixel, const Footprint& at) {
+    // With constant bounds the usual windows' loops unroll.
+    const auto is_square = [&](Index side) {
+      return at.rows == Range{0, side} && at.columns == Range{0, side};
+    };
+    if (is_square(2)) {
+      pool_pixel(pixel, {at.corner, {0, 2}, {0, 2}});
+    } else if (is_square(3)) {
+      pool_pixel(pixel, {at.corner, {0, 3}, {0, 3}});
+    } else {
+      pool_pixel(pixel, at);
     }
   });
 }

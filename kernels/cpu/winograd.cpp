@@ -1,10 +1,9 @@
 // Each thread transforms a block of the weights once, then streams blocks of tiles past it.
 
-#include "kernels/cpu/blas.hpp"
 #include "kernels/cpu/convolution.hpp"
 #include "kernels/cpu/pack.hpp"
+#include "kernels/cpu/product.hpp"
 #include "kernels/cpu/shares.hpp"
-#include "kernels/cpu/small_product.hpp"
 #include "kernels/cpu/winograd_transforms.hpp"
 
 namespace millrace::cpu::winograd {
@@ -15,14 +14,6 @@ constexpr Index kLeastBlock = 32;
 
 Tiling tiling_of(const core::ConvShape& shape) {
   return {shape.input, shape.output(), shape.window.pad_height, shape.window.pad_width};
-}
-
-void multiply_point(const Product& product) {
-  if (is_small(product)) {
-    multiply_small(product);
-  } else {
-    multiply(product);
-  }
 }
 
 /// How many channels of one side, and how many tiles, to take at a time.
@@ -59,13 +50,13 @@ void correlate(const Tiling& tiling, bool backward, const Share& share, const fl
       const Spectrum products{tiles, outputs, values.end()};
       transform_inputs(tiling, input, values);
       for (Index point = 0; point < kPoints; ++point) {
-        multiply_point({.rows = tiles.size(),
-                        .columns = outputs.size(),
-                        .depth = inputs.size(),
-                        .left = {values.point(point), values.row_stride()},
-                        .right = {filters.point(point), filters.row_stride(), !backward},
-                        .result = products.point(point),
-                        .result_stride = products.row_stride()});
+        multiply({.rows = tiles.size(),
+                  .columns = outputs.size(),
+                  .depth = inputs.size(),
+                  .left = {values.point(point), values.row_stride()},
+                  .right = {filters.point(point), filters.row_stride(), !backward},
+                  .result = products.point(point),
+                  .result_stride = products.row_stride()});
       }
       recover_outputs(tiling, products, output);
     });
@@ -92,14 +83,14 @@ void add_weight_gradient(const Tiling& tiling, Range all_tiles, const Share& sha
       transform_inputs(tiling, x, values);
       transform_output_gradients(tiling, dy, gradients);
       for (Index point = 0; point < kPoints; ++point) {
-        multiply_point({.rows = filters.size(),
-                        .columns = channels.size(),
-                        .depth = tiles.size(),
-                        .left = {gradients.point(point), gradients.row_stride(), true},
-                        .right = {values.point(point), values.row_stride()},
-                        .result = sums.point(point),
-                        .result_stride = sums.row_stride(),
-                        .accumulate = tiles.begin > all_tiles.begin});
+        multiply({.rows = filters.size(),
+                  .columns = channels.size(),
+                  .depth = tiles.size(),
+                  .left = {gradients.point(point), gradients.row_stride(), true},
+                  .right = {values.point(point), values.row_stride()},
+                  .result = sums.point(point),
+                  .result_stride = sums.row_stride(),
+                  .accumulate = tiles.begin > all_tiles.begin});
       }
     });
     recover_filter_gradients(sums, tiling.input.channels, dw);
