@@ -10,7 +10,7 @@ set(CPACK_PACKAGE_DESCRIPTION
 This package holds the program, the library, its headers and the manual.\n")
 if(MILLRACE_HAS_CUDA)
   string(APPEND CPACK_PACKAGE_DESCRIPTION
-    "It needs cuBLAS 13, cuDNN 9 and NCCL 2, also to run on the CPU.")
+    "It needs cuDNN 9 and NCCL 2, also to run on the CPU, and cuBLAS 13 for GPUs.")
 else()
   string(APPEND CPACK_PACKAGE_DESCRIPTION "It was built without CUDA, and runs on the CPU only.")
 endif()

@@ -16,3 +16,6 @@ millrace_test(cuda_ptx_tests SOURCES ptx_test.cpp)
 add_dependencies(cuda_ptx_tests millrace_cuda_ptx)
 target_compile_definitions(cuda_ptx_tests
   PRIVATE MILLRACE_PTX_FILE="$<TARGET_OBJECTS:millrace_cuda_ptx>")
+
+millrace_test(cublas_loader_test SOURCES cublas_loader_test.cpp LINKS millrace)
+target_include_directories(cublas_loader_test SYSTEM PRIVATE ${MILLRACE_CUDA_INCLUDE_DIRS})
