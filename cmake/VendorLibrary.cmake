@@ -5,6 +5,16 @@ include_guard(GLOBAL)
 # the toolkit, in the active conda environment, in the system's folders, and last in the `nvidia`
 # package of the python3 on PATH, whose libraries have only their versioned names.
 function(millrace_find_vendor_library name header library major)
+  # A new <name>_ROOT starts the search again, which the cache would otherwise answer.
+  set(root "${${name}_ROOT}$ENV{${name}_ROOT}")
+  if(root AND DEFINED MILLRACE_${name}_ROOT AND NOT root STREQUAL MILLRACE_${name}_ROOT)
+    unset(${name}_INCLUDE_DIR CACHE)
+    unset(${name}_LIBRARY CACHE)
+  endif()
+  if(root OR NOT DEFINED MILLRACE_${name}_ROOT)
+    set(MILLRACE_${name}_ROOT "${root}" CACHE INTERNAL "The root of the last search")
+  endif()
+
   set(hints ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_TARGET_DIR} $ENV{CONDA_PREFIX})
   list(PREPEND hints ${${name}_ROOT} $ENV{${name}_ROOT})
   if(CUDAToolkit_BIN_DIR)
@@ -46,7 +56,7 @@ function(millrace_import_vendor_library target name)
     set_target_properties(${target} PROPERTIES
       IMPORTED_LOCATION "${${name}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${name}_INCLUDE_DIR}")
   elseif(NOT ${name}_FOUND AND ${name}_LIBRARY AND ${name}_INCLUDE_DIR)
-    # Too old. Left in the cache, it would win over the <name>_ROOT that the user sets next.
+    # Too old. Left in the cache, it would win over the one that the user installs next.
     unset(${name}_LIBRARY CACHE)
     unset(${name}_INCLUDE_DIR CACHE)
   endif()

@@ -108,6 +108,15 @@ class FindModules(outside.OutsideTest):
         self.env["NCCL_ROOT"] = str(Path(nccl[1]).parent)
         self.assertEqual(self.find(f"-DCUDNN_ROOT={Path(cudnn[1]).parent}"), [cudnn, nccl])
 
+    def test_a_new_root_replaces_an_earlier_choice_and_is_remembered(self) -> None:
+        cudnn, nccl = self.put_both("usr/include", "usr/lib")
+        self.assertEqual(self.find(), [cudnn, nccl])
+        newer = self.put("cudnn", "new/include", "new/lib", "9.20.0")
+        self.env["CUDNN_ROOT"] = str(self.machine / "new")
+        self.assertEqual(self.find(), [newer, nccl])
+        del self.env["CUDNN_ROOT"]
+        self.assertEqual(self.find(), [newer, nccl])
+
     def test_one_that_is_too_old_is_refused_and_a_root_then_replaces_it(self) -> None:
         self.put("cudnn", "usr/include", "usr/lib", "8.9.7")
         self.put("nccl", "usr/include", "usr/lib", "2.9.9")
