@@ -111,7 +111,7 @@ void add_rows(const Evaluation& part, Evaluation& all) {
 /// Scores every row once, adds the members' scores to the report, and returns the average's.
 Json score_members(const Job& job, Ensemble& ensemble, const std::shared_ptr<const Dataset>& rows,
                    Report& report, Console& console) {
-  Loader loader(rows, loader_options(job, Purpose::evaluate));
+  Loader loader(rows, loader_options(job, Purpose::evaluate, console));
   Progress progress(console, "evaluation batch", loader.batches_per_epoch());
   EnsembleEvaluation all{std::vector<Evaluation>(ensemble.size())};
   for (const Batch& batch : loader) {
@@ -156,8 +156,7 @@ void save_members(const Job& job, Ensemble& ensemble, Console& console) {
   }
   for (int member = 0; !job.request.save.empty() && member < ensemble.size(); ++member) {
     const std::string path = member_path(job.request.save, member);
-    ensemble.member(member).save_weights(
-        path, weights_metadata(job.workload.model_name, job.workload.model_options));
+    ensemble.member(member).save_weights(path, weights_metadata(job.workload));
     console.line(fmt::format("saved member {} to {}", member, path));
   }
 }
@@ -178,7 +177,7 @@ Report train_ensemble(const Request& request, Console& console) {
     require_writable(member_path(request.save, member));
   }
   const Splits& data = job.workload.data;
-  Loader loader(data.train, loader_options(job, Purpose::train));
+  Loader loader(data.train, loader_options(job, Purpose::train, console));
   announce_dropped_rows(job, loader, console);
 
   Training training(job, ensemble, loader, steps, console);
@@ -220,7 +219,7 @@ Report bench_ensemble(const Request& request, std::int64_t warmup, std::int64_t 
   if (report.json["hardware"]["shared"] == true) {
     console.warn("the members share hardware, so they take longer than one does alone");
   }
-  Loader loader(job.workload.data.train, loader_options(job, Purpose::train));
+  Loader loader(job.workload.data.train, loader_options(job, Purpose::train, console));
   Progress progress(console, "step", all);
   const std::vector<double> seconds = run_steps(ensemble, loader, all, progress).seconds;
   const Timing timing{{seconds.begin() + warmup, seconds.end() - kStepsBehind}};

@@ -114,28 +114,37 @@ FlagGroup model_flags(Request& request) {
       {choice_flag("--model", model.name, models::names()),
        text_flag("--weights", "FILE", request.weights, "Safetensors weights, or a checkpoint's"),
        count_flag("--classes", model.classes, "The model's outputs"),
-       {"--image-size", "N|HxW", "Pixels",
+       {"--image-size", "N|HxW", "Pixels; images are resized to it",
         [&model](const std::string& text) { model.image_size = parse_image_size(text); }},
        count_flag("--channels", model.channels, "Of an image"),
        counts_flag("--widths", model.widths,
                    "mlp: hidden widths (256,128); cnn: channels and width (16,32,128)"),
        choice_flag("--loss", request.loss, {"cross-entropy", "mse"}),
-       {"--seed", "N", "Of the initial weights and the order of the rows (default 0)",
+       {"--seed", "N", "Of the initial weights, the rows' order and crops (default 0)",
         [&request](const std::string& text) { request.seed = parse_seed(text); }}}};
 }
 
 FlagGroup data_flags(Request& request) {
   ModelFacts& model = request.model;
-  return {"Data",
-          {text_flag("--data", "PATH", request.data,
-                     "A folder of IDX files, a safetensors file, or `synthetic`"),
-           {"--mean", "X,...", "Subtracted from pixels scaled to 0..1; one, or one per channel",
-            [&model](const std::string& text) { model.mean = parse_reals(text); }},
-           {"--deviation", "X,...", "Then divides them (both default to the weights' or data's)",
-            [&model](const std::string& text) { model.deviation = parse_reals(text); }},
-           switch_flag("--no-shuffle", request.no_shuffle, "Train on the rows in their order"),
-           count_flag("--workers", request.workers,
-                      "Threads that read rows (default one for four cores, at most 8)")}};
+  return {
+      "Data",
+      {text_flag("--data", "PATH", request.data,
+                 "A folder of images by class, of CIFAR or IDX files; safetensors; `synthetic`"),
+       switch_flag("--augment", request.augment, "Train on random crops, half of them mirrored"),
+       switch_flag("--no-flip", request.no_flip, "Mirror none, as for digits and text"),
+       {"--crop-fraction", "X", "Of the centre that is scored (default 0.875 for photos, else 1)",
+        [&model](const std::string& text) { model.crop_fraction = parse_real(text); }},
+       {"--interpolation", "NAME", "Of resizing: bilinear (default), bicubic",
+        [&model](const std::string& text) { model.interpolation = parse_interpolation(text); }},
+       {"--mean", "X,...", "Subtracted from pixels scaled to 0..1; one, or one per channel",
+        [&model](const std::string& text) { model.mean = parse_reals(text); }},
+       {"--deviation", "X,...", "Then divides them (both default to the weights' or data's)",
+        [&model](const std::string& text) { model.deviation = parse_reals(text); }},
+       switch_flag("--no-shuffle", request.no_shuffle, "Train on the rows in their order"),
+       switch_flag("--skip-unreadable", request.skip_unreadable,
+                   "Warn of an image that cannot be read, and go on"),
+       count_flag("--workers", request.workers,
+                  "Threads that read rows (default one for four cores, at most 32)")}};
 }
 
 FlagGroup pipeline_flags(Request& request) {

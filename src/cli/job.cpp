@@ -189,13 +189,29 @@ Trainer make_trainer(Job& job, std::int64_t steps, Console& console, int traced_
   return trainer;
 }
 
-LoaderOptions loader_options(const Job& job, Purpose purpose) {
-  return {.batch = job.request.batch,
-          .purpose = purpose,
-          .shuffle = !job.request.no_shuffle,
-          .seed = job.request.seed,
-          .workers = job.request.workers.value_or(std::clamp(job.placement.cores / 4, 1, 8)),
-          .shard = purpose == Purpose::train ? shard_of(job.plan, job.request.processes) : Shard{}};
+int worker_count(const Job& job) {
+  return job.request.workers.value_or(std::clamp(job.placement.cores / 4, 1, 32));
+}
+
+LoaderOptions loader_options(const Job& job, Purpose purpose, Console& console) {
+  const Request& request = job.request;
+  LoaderOptions options{
+      .batch = request.batch,
+      .purpose = purpose,
+      .shuffle = !request.no_shuffle,
+      .seed = request.seed,
+      .workers = worker_count(job),
+      .shard = purpose == Purpose::train ? shard_of(job.plan, request.processes) : Shard{},
+      .devices = job.placement.devices,
+      .skip_unreadable = request.skip_unreadable,
+      .on_warning = console.warning_handler()};
+  if (const int rank = request.processes.rank(); rank > 0) {
+    // Its console is silent, but no other rank meets the rows that it skips.
+    options.on_warning = [rank](const std::string& message) {
+      Console().warn(fmt::format("rank {}: {}", rank, message));
+    };
+  }
+  return options;
 }
 
 }  // namespace millrace::cli

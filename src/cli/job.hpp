@@ -20,6 +20,7 @@ enum class Task : std::uint8_t { train, evaluate, bench, plan };
 struct Workload {
   std::string model_name;
   models::Options model_options;
+  DatasetOptions data_options;
   Splits data;
   std::optional<TensorMap> weights;  ///< Until a trainer has taken them.
   std::string classifier;            ///< Their last layer.
@@ -102,6 +103,7 @@ void give_weights(const Job& job, const TensorMap& weights, const std::string& p
 /// Moves the job's weights into the trainer.
 Trainer make_trainer(Job& job, std::int64_t steps, Console& console, int traced_steps = 0);
 
-LoaderOptions loader_options(const Job& job, Purpose purpose);
+int worker_count(const Job& job);
+LoaderOptions loader_options(const Job& job, Purpose purpose, Console& console);
 
 }  // namespace millrace::cli

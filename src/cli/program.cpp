@@ -123,7 +123,9 @@ int run_program(int argc, const char* const* argv, Gpus gpus) {
   } catch (const Interrupted& interrupt) {
     return stop(interrupt.what(), interrupt.exit_status());
   } catch (const InvalidArgument& error) {
-    return stop(error.what(), kRefused);
+    const std::string message = error.what();
+    const bool skippable = message.starts_with("the image '");
+    return stop(message + (skippable ? ", or add --skip-unreadable" : ""), kRefused);
   } catch (const std::bad_alloc&) {
     return stop("the host is out of memory; use a smaller batch, model or data set", kFailed);
   } catch (const std::exception& error) {

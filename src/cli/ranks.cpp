@@ -112,6 +112,9 @@ void compare_ranks(const Job& job, std::int64_t steps, Console& console) {
                                   {"--eval-every", std::to_string(request.eval_every)},
                                   {"--resume", request.resumed ? "found" : "none"},
                                   {"shuffling", request.no_shuffle ? "off" : "on"},
+                                  {"--augment", request.augment ? "on" : "off"},
+                                  {"--no-flip", request.no_flip ? "given" : "none"},
+                                  {"--skip-unreadable", request.skip_unreadable ? "on" : "off"},
                                   {"--weights", job.workload.weights ? "given" : "none"}});
 }
 

@@ -1,6 +1,7 @@
 #include "cli/report.hpp"
 
 #include "cli/text.hpp"
+#include "cli/values.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -24,7 +25,12 @@ void add_workload_settings(const Job& job, Json& settings) {
   settings["data"] = job.request.data;
   settings["mean"] = model.input.mean;
   settings["deviation"] = model.input.deviation;
-  settings["workers"] = loader_options(job, Purpose::train).workers;
+  const DatasetOptions& data = job.workload.data_options;
+  settings["class_names"] = job.workload.data.train->class_names();
+  settings["crop_fraction"] = data.crop_fraction ? Json(*data.crop_fraction) : Json();
+  settings["interpolation"] = interpolation_text(data.interpolation);
+  settings["skip_unreadable"] = job.request.skip_unreadable;
+  settings["workers"] = worker_count(job);
 }
 
 void add_plan_settings(const Job& job, Json& settings) {
@@ -58,6 +64,8 @@ void add_training_settings(const Job& job, Json& settings) {
   settings["clip_grad_norm"] = job.request.clip_grad_norm;
   settings["freeze"] = job.request.freeze;
   settings["shuffle"] = !job.request.no_shuffle;
+  settings["augment"] = job.request.augment;
+  settings["flip"] = job.request.augment && !job.request.no_flip;
 }
 
 }  // namespace

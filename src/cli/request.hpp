@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <millrace/checkpoint.hpp>
+#include <millrace/data.hpp>
 #include <millrace/model.hpp>
 #include <millrace/planner.hpp>
 #include <millrace/processes.hpp>
@@ -28,6 +29,8 @@ struct ModelFacts {
   std::vector<std::int64_t> widths;
   std::vector<float> mean;
   std::vector<float> deviation;
+  std::optional<double> crop_fraction;
+  std::optional<Interpolation> interpolation;
 };
 
 /// Each flag's values in order. A switch has "true", or "false" if it was given as `--flag=false`.
@@ -56,7 +59,10 @@ struct Request {
   std::uint64_t seed = 0;
 
   std::string data;
+  bool augment = false;
+  bool no_flip = false;
   bool no_shuffle = false;
+  bool skip_unreadable = false;
   std::optional<int> workers;
 
   std::string devices;

@@ -29,7 +29,7 @@ double accuracy_of(const Evaluation& evaluation) {
 
 Evaluation score(const Job& job, Trainer& trainer, const std::shared_ptr<const Dataset>& rows,
                  Outputs outputs, Console& console) {
-  Loader loader(rows, loader_options(job, Purpose::evaluate));
+  Loader loader(rows, loader_options(job, Purpose::evaluate, console));
   Progress progress(console, "evaluation batch", loader.batches_per_epoch());
   Evaluation all;
   for (const Batch& batch : loader) {
@@ -49,6 +49,14 @@ Evaluation score(const Job& job, Trainer& trainer, const std::shared_ptr<const D
     all.total += part.total;
     all.loss += part.loss * static_cast<double>(part.rows);
     progress.advance(part.rows, all.loss / static_cast<double>(all.rows));
+  }
+  if (all.rows < rows->rows()) {
+    console.warn(fmt::format("{} of {} could not be read, and the score{} them out",
+                             counted(rows->rows() - all.rows, "row"), rows->rows(),
+                             outputs == Outputs::keep ? " and the logits leave" : " leaves"));
+    for (auto& [name, tensor] : all.outputs) {
+      tensor = Tensor(tensor.view().slice(0, all.rows));
+    }
   }
   all.loss /= static_cast<double>(all.rows);
   return all;

@@ -73,7 +73,7 @@ Timing time_steps(Job& job, std::int64_t warmup, std::int64_t steps, Console& co
   const std::int64_t later_rounds = (steps - 1) / window;
   const std::int64_t all = warmup + steps + later_rounds;
   Trainer trainer = make_trainer(job, all, console, static_cast<int>(window));
-  Loader loader(job.workload.data.train, loader_options(job, Purpose::train));
+  Loader loader(job.workload.data.train, loader_options(job, Purpose::train, console));
   Progress progress(console, "step", all);
 
   Timing timing;

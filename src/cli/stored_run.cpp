@@ -84,8 +84,7 @@ std::map<std::string, std::string> checkpoint_metadata(const Job& job) {
   json["batch"] = plan.batch;
   json["micro_batches"] = job.plan.schedule().micro_batches;
   json["micro_batch_size"] = plan.micro_batch_size;
-  std::map<std::string, std::string> metadata =
-      weights_metadata(job.workload.model_name, job.workload.model_options);
+  std::map<std::string, std::string> metadata = weights_metadata(job.workload);
   metadata[kSettingsKey] = json.dump(-1, ' ', false, Json::error_handler_t::replace);
   return metadata;
 }

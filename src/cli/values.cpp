@@ -143,6 +143,16 @@ std::size_t parse_choice(const std::string& text, const std::vector<std::string>
   return found - choices.begin();
 }
 
+Interpolation parse_interpolation(const std::string& text) {
+  return static_cast<Interpolation>(parse_choice(
+      text,
+      {interpolation_text(Interpolation::bilinear), interpolation_text(Interpolation::bicubic)}));
+}
+
+std::string interpolation_text(Interpolation interpolation) {
+  return interpolation == Interpolation::bilinear ? "bilinear" : "bicubic";
+}
+
 std::string image_size_text(Size2d size) {
   return fmt::format("{}x{}", size.height, size.width);
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <millrace/data.hpp>
 #include <millrace/model.hpp>
 #include <millrace/planner.hpp>
 
@@ -28,6 +29,7 @@ std::vector<float> parse_reals(const std::string& text);
 std::int64_t parse_bytes(const std::string& text);
 /// "128", or "HEIGHTxWIDTH".
 Size2d parse_image_size(const std::string& text);
+Interpolation parse_interpolation(const std::string& text);
 /// "F,I,W,TRANSFER", or several such between semicolons.
 std::vector<PassCosts> parse_costs(const std::string& text);
 /// "25GB/s" or "100Gbit/s,5us". Units are powers of 1000.
@@ -36,6 +38,7 @@ Link parse_link(const std::string& text);
 std::size_t parse_choice(const std::string& text, const std::vector<std::string>& choices);
 
 std::string image_size_text(Size2d size);
+std::string interpolation_text(Interpolation interpolation);
 
 /// Absolute, and with the links followed as far as it exists.
 std::string plain_path(const std::string& path);

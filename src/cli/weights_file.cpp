@@ -1,7 +1,10 @@
 #include "cli/weights_file.hpp"
 
+#include <algorithm>
+
 #include <millrace/checkpoint.hpp>
 
+#include "cli/report.hpp"
 #include "cli/text.hpp"
 #include "cli/values.hpp"
 
@@ -11,6 +14,8 @@ namespace {
 using Metadata = std::map<std::string, std::string>;
 
 constexpr const char* kMetadataVersion = "1";
+/// Without the prefix, because any program may write it.
+constexpr const char* kClassNamesKey = "class_names";
 
 const std::string& metadata_entry(const Metadata& metadata, const std::string& key) {
   const auto found = metadata.find(key);
@@ -18,6 +23,15 @@ const std::string& metadata_entry(const Metadata& metadata, const std::string& k
     refuse("{} is missing", key);
   }
   return found->second;
+}
+
+/// None unless the text is a JSON list of strings.
+std::vector<std::string> parse_class_names(const std::string& text) {
+  const Json names = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const auto is_text = [](const Json& name) { return name.is_string(); };
+  return names.is_array() && std::all_of(names.begin(), names.end(), is_text)
+             ? names.get<std::vector<std::string>>()
+             : std::vector<std::string>();
 }
 
 void read_metadata(const Metadata& metadata, WeightsFile& file) {
@@ -32,6 +46,15 @@ void read_metadata(const Metadata& metadata, WeightsFile& file) {
                 .deviation = reals("millrace.deviation")};
   const bool bytes = parse_choice(entry("millrace.input_dtype"), {"uint8", "float32"}) == 0;
   file.input_dtype = bytes ? DType::uint8 : DType::float32;
+  if (metadata.contains("millrace.crop_fraction")) {
+    file.model.crop_fraction = parse_real(entry("millrace.crop_fraction"));
+  }
+  if (metadata.contains("millrace.interpolation")) {
+    file.model.interpolation = parse_interpolation(entry("millrace.interpolation"));
+  }
+  if (metadata.contains(kClassNamesKey) && file.class_names.empty()) {
+    refuse("{} is not a JSON list of names", kClassNamesKey);
+  }
 }
 
 std::optional<std::int64_t> weight_size(const TensorMap& tensors, const std::string& layer,
@@ -81,6 +104,9 @@ std::string reals_text(const std::vector<float>& values) {
 }
 
 void read_any_metadata(const Metadata& metadata, const std::string& path, WeightsFile& file) {
+  if (const auto names = metadata.find(kClassNamesKey); names != metadata.end()) {
+    file.class_names = parse_class_names(names->second);
+  }
   const auto version = metadata.find("millrace.format_version");
   if (version == metadata.end()) {
     return;
@@ -117,6 +143,11 @@ WeightsFile read_weights_file(const Request& request) {
   read_shapes(file);
   if (request.replace_classifier) {
     file.model.classes.reset();
+    file.class_names.clear();
+  }
+  if (file.model.classes && std::ssize(file.class_names) > *file.model.classes) {
+    refuse("'{}' names {} classes and has {} outputs; correct its {}", path,
+           file.class_names.size(), *file.model.classes, kClassNamesKey);
   }
   return file;
 }
@@ -127,15 +158,27 @@ WeightsFile resumed_weights_file(const Request& request) {
   return file;
 }
 
-Metadata weights_metadata(const std::string& model, const models::Options& options) {
-  return {{"format", "pt"},  // Hugging Face's loaders ask for it.
-          {"millrace.format_version", kMetadataVersion},
-          {"millrace.model", model},
-          {"millrace.image_size", image_size_text(options.image_size)},
-          {"millrace.channels", std::to_string(options.channels)},
-          {"millrace.input_dtype", to_string(options.input.dtype)},
-          {"millrace.mean", reals_text(options.input.mean)},
-          {"millrace.deviation", reals_text(options.input.deviation)}};
+Metadata weights_metadata(const Workload& workload) {
+  const models::Options& options = workload.model_options;
+  Metadata metadata{{"format", "pt"},  // Hugging Face's loaders ask for it.
+                    {"millrace.format_version", kMetadataVersion},
+                    {"millrace.model", workload.model_name},
+                    {"millrace.image_size", image_size_text(options.image_size)},
+                    {"millrace.channels", std::to_string(options.channels)},
+                    {"millrace.input_dtype", to_string(options.input.dtype)},
+                    {"millrace.mean", reals_text(options.input.mean)},
+                    {"millrace.deviation", reals_text(options.input.deviation)}};
+  const DatasetOptions& data = workload.data_options;
+  if (data.crop_fraction) {
+    metadata["millrace.crop_fraction"] = fmt::format("{}", *data.crop_fraction);
+  }
+  if (data.interpolation != DatasetOptions().interpolation) {
+    metadata["millrace.interpolation"] = interpolation_text(data.interpolation);
+  }
+  if (const std::vector<std::string> names = workload.data.train->class_names(); !names.empty()) {
+    metadata[kClassNamesKey] = Json(names).dump();
+  }
+  return metadata;
 }
 
 }  // namespace millrace::cli

@@ -5,19 +5,20 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
-#include <millrace/models.hpp>
 #include <millrace/tensor.hpp>
 
-#include "cli/request.hpp"
+#include "cli/job.hpp"
 
 namespace millrace::cli {
 
 struct WeightsFile {
   TensorMap tensors;
   ModelFacts model;
-  std::optional<DType> input_dtype;  ///< Of the images that it was trained on.
-  std::string classifier;            ///< The last layer.
+  std::optional<DType> input_dtype;      ///< Of the images that it was trained on.
+  std::string classifier;                ///< The last layer.
+  std::vector<std::string> class_names;  ///< Of its first outputs. Empty if it does not say.
 };
 
 /// The file of `--weights`, or the first member in an ensemble's checkpoint. It says nothing about
@@ -26,7 +27,6 @@ WeightsFile read_weights_file(const Request& request);
 /// What the metadata of the checkpoint that is resumed says. It has no tensors.
 WeightsFile resumed_weights_file(const Request& request);
 
-std::map<std::string, std::string> weights_metadata(const std::string& model,
-                                                    const models::Options& options);
+std::map<std::string, std::string> weights_metadata(const Workload& workload);
 
 }  // namespace millrace::cli

@@ -36,8 +36,33 @@ void use_synthetic_data(const Request& request, Task task, const ModelFacts& sto
                          .classes = sizes.classes});
 }
 
-void use_stored_data(const Request& request, ModelFacts stored, Workload& workload) {
-  workload.data = open_dataset(request.data);
+DatasetOptions resolve_data_options(const Request& request, const WeightsFile& weights) {
+  const ModelFacts& asked = request.model;
+  const ModelFacts& stored = weights.model;
+  return {.image_size = asked.image_size ? asked.image_size : stored.image_size,
+          .channels = asked.channels ? asked.channels : stored.channels,
+          .augment = request.augment,
+          .flip = !request.no_flip,
+          .crop_fraction = asked.crop_fraction ? asked.crop_fraction : stored.crop_fraction,
+          .interpolation = asked.interpolation.value_or(
+              stored.interpolation.value_or(DatasetOptions().interpolation)),
+          .class_names = weights.class_names};
+}
+
+Splits open_named_data(const Request& request, Task task, const DatasetOptions& options) {
+  try {
+    return open_dataset(request.data, options);
+  } catch (const DataError& error) {
+    const std::string cause = error.what();
+    if (task == Task::train && cause.find("not among the model's classes") != std::string::npos) {
+      refuse("{}, or train a new classifier with --weights and --replace-classifier", cause);
+    }
+    throw;
+  }
+}
+
+void use_stored_data(const Request& request, Task task, ModelFacts stored, Workload& workload) {
+  workload.data = open_named_data(request, task, workload.data_options);
   const Dataset& data = *workload.data.train;
   const Shape image = data.fields().front().shape;
   if (image[0] > kMaxCount || image[1] > kMaxCount) {
@@ -57,7 +82,8 @@ void use_stored_data(const Request& request, ModelFacts stored, Workload& worklo
     refuse("the images of '{}' are {} (height, width, channels), but the model takes {}; {}",
            request.data, to_string(image), to_string(wanted),
            request.model.image_size || request.model.channels
-               ? "images are not resized, so leave --image-size and --channels out"
+               ? "float32 images keep their size and only JPEG and PNG change their channels, so "
+                 "leave --image-size and --channels out"
                : "use data like that on which the weights were trained");
   }
   if (data.classes() > sizes.classes) {
@@ -111,10 +137,14 @@ Workload resolve_workload(const Request& request, Task task, Console& console) {
   if (request.data.empty()) {
     refuse("no data was named; add --data with a path, or --data {}", kSyntheticData);
   }
+  workload.data_options = resolve_data_options(request, stored);
   if (request.data == kSyntheticData) {
+    if (request.augment) {
+      console.warn("synthetic data is not augmented");
+    }
     use_synthetic_data(request, task, stored.model, workload);
   } else {
-    use_stored_data(request, stored.model, workload);
+    use_stored_data(request, task, stored.model, workload);
   }
   if (task == Task::train && stored.model.classes == workload.model_options.classes &&
       workload.data.train->classes() < workload.model_options.classes) {
@@ -122,6 +152,14 @@ Workload resolve_workload(const Request& request, Task task, Console& console) {
         "the weights tell {} classes apart and the data has {}; --replace-classifier would train "
         "a new {} for those",
         workload.model_options.classes, workload.data.train->classes(), stored.classifier));
+  }
+  if (task == Task::evaluate && stored.class_names.empty() &&
+      !workload.data.train->class_names().empty() &&
+      workload.data.train->classes() < workload.model_options.classes) {
+    console.warn(fmt::format(
+        "the weights do not name their {} classes, so the data's {} are taken for the first of "
+        "them; if they are others, the score is wrong",
+        workload.model_options.classes, workload.data.train->classes()));
   }
   workload.model_options.input =
       resolve_input(request.model, stored, *workload.data.train, console);

@@ -86,7 +86,11 @@ std::string digest_of_rows(const Dataset& data) {
   const std::int64_t stride = data.rows() / (kComparedDataBytes / row_bytes + 1) + 1;
   core::Digest digest;
   for (std::int64_t index = 0; index < data.rows(); index += stride) {
-    data.read({.row = index}, destinations);
+    try {
+      data.read({.row = index}, destinations);
+    } catch (const DataError&) {
+      continue;  // The loader reports or skips it.
+    }
     for (const std::span<std::byte> bytes : destinations) {
       digest.add(bytes);
     }

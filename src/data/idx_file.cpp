@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <vector>
 
 #include "core/text.hpp"
 #include "data/byte_rows.hpp"
@@ -15,6 +16,8 @@ namespace millrace::data {
 namespace {
 
 constexpr std::int64_t kMaxDeflateRatio = 1032;
+/// A gzipped file that claims more is unpacked once without storing, before memory is taken for it.
+constexpr std::int64_t kMostBytesOnTrust = 256 << 20;
 constexpr std::uint8_t kIdxUnsignedByte = 0x08;
 
 /// zlib passes a file that is not gzipped through as it is.
@@ -28,9 +31,13 @@ class GzipReader {
     gzbuffer(file_.get(), 1U << 17U);
   }
 
-  /// The most bytes that a file of this size can yield.
-  [[nodiscard]] std::int64_t capacity() const {
-    return gzdirect(file_.get()) != 0 ? file_bytes_ : file_bytes_ * kMaxDeflateRatio;
+  /// False if the file cannot yield that many bytes.
+  [[nodiscard]] bool may_hold(std::int64_t bytes) const {
+    if (gzdirect(file_.get()) != 0) {
+      return bytes <= file_bytes_;
+    }
+    return bytes <= file_bytes_ * kMaxDeflateRatio &&
+           (bytes <= kMostBytesOnTrust || GzipReader(path_).skip(bytes));
   }
 
   /// False if the contents end first.
@@ -52,6 +59,17 @@ class GzipReader {
   struct Close {
     void operator()(gzFile file) const { gzclose(file); }
   };
+
+  /// False if the contents end first.
+  [[nodiscard]] bool skip(std::int64_t bytes) {
+    std::vector<std::byte> chunk(1 << 20);
+    for (; bytes > 0; bytes -= std::ssize(chunk)) {
+      if (!fill(std::span(chunk).first(std::min<std::size_t>(bytes, chunk.size())))) {
+        return false;
+      }
+    }
+    return true;
+  }
 
   std::string path_;
   std::int64_t file_bytes_;
@@ -111,7 +129,7 @@ Tensor read_idx(const std::string& path) {
     core::fail<DataError>("'{}' is truncated: it cannot fill its shape {}; download it again", path,
                           to_string(shape));
   };
-  if (element_count(shape) > reader.capacity()) {
+  if (!reader.may_hold(element_count(shape))) {
     truncated();
   }
   Tensor tensor(DType::uint8, shape);

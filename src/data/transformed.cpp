@@ -125,8 +125,7 @@ std::shared_ptr<const Dataset> transformed_split(std::shared_ptr<const Dataset> 
       (resizes && shape[2] > kMaxResampledChannels)) {
     core::fail<DataError>(
         "images of {} cannot be cropped or resized: the limits are {} pixels a side and, to "
-        "resize, "
-        "{} channels; use them as they are",
+        "resize, {} channels; use them as they are",
         to_string(shape), kMaxImageSide, kMaxResampledChannels);
   }
   if (options.augment) {

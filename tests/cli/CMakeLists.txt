@@ -1,6 +1,6 @@
 set(sources commands_test.cpp eval_test.cpp measuring_test.cpp planner_test.cpp process.cpp
   refusal_test.cpp train_test.cpp)
-list(APPEND sources ensemble_test.cpp scaling_test.cpp)
+list(APPEND sources ensemble_test.cpp images_test.cpp scaling_test.cpp)
 set(programs MILLRACE_PROGRAM="$<TARGET_FILE:millrace_main>")
 if(TARGET millrace_simgpu)
   millrace_program(millrace_simgpu_main millrace-simgpu simgpu_main.cpp

@@ -1,3 +1,4 @@
+#include <sys/resource.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -102,6 +103,23 @@ TEST_F(DataFiles, ALargeGzipFileNeedsItsWholeChecksum) {
   whole[whole.size() - 6] ^= 1;
   write_file(path, whole);
   EXPECT_THAT(why_not(folder.path()), HasSubstr("damaged"));
+}
+
+TEST_F(DataFiles, AGzipFileGetsNoMemoryForGigabytesThatItLacks) {
+  write_idx_split("train");
+  const std::string path = folder / "train-images-idx3-ubyte";
+  gzFile file = gzopen(path.c_str(), "wb0");
+  const std::string contents = idx_contents({2, 1 << 15, 1 << 15}, std::string(3 << 20, 'x'));
+  gzwrite(file, contents.data(), contents.size());
+  gzclose(file);
+  const auto peak_kibibytes = [] {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+  };
+  const auto before = peak_kibibytes();
+  EXPECT_THAT(why_not(folder.path()), HasSubstr("cannot fill its shape [2, 32768, 32768]"));
+  EXPECT_LT(peak_kibibytes() - before, 100 << 10);
 }
 
 TEST_F(DataFiles, IdxFilesThatDoNotFitAreRefused) {

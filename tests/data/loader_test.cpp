@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 #include <set>
+#include <utility>
 
 #include <gmock/gmock.h>
 
@@ -173,6 +174,35 @@ TEST(Loader, ReadsIntoLaterEpochsWithoutTouchingTheBatchInUse) {
   dataset->await_reads(3 * 16);
   Loader reference = numbered(16, {.batch = 16});
   EXPECT_EQ(elements<std::int64_t>(batch.at("row")), next_of(reference));
+}
+
+TEST(Loader, AnEpochsFirstBatchesAreReadBeforeItBeginsAndByTheSameThreads) {
+  struct Watched : Numbered {
+    using Numbered::Numbered;
+    void read(const RowRequest& request,
+              std::span<const std::span<std::byte>> destinations) const override {
+      thread_local bool counted = false;
+      threads += std::exchange(counted, true) ? 0 : 1;
+      if (closed) {
+        throw DataError("read too late");
+      }
+      Numbered::read(request, destinations);
+    }
+    mutable std::atomic<int> threads = 0;
+    std::atomic<bool> closed = false;
+  };
+  const auto dataset = std::make_shared<Watched>(12);
+  Loader loader(dataset, {.batch = 4, .workers = 2, .prefetch = 2});
+  Loader reference = numbered(12, {.batch = 4});
+  for (int epoch = 0; epoch < 5; ++epoch) {
+    EXPECT_EQ(epoch_of(loader), epoch_of(reference));
+  }
+  dataset->await_reads(5 * 12 + 2 * 4);
+  dataset->closed = true;
+  EXPECT_EQ(next_of(loader), next_of(reference));
+  EXPECT_EQ(next_of(loader), next_of(reference));
+  EXPECT_EQ(refusal([&] { loader.next(); }), "read too late");
+  EXPECT_LE(dataset->threads, 2);
 }
 
 TEST(Loader, ThrowsTheFirstBadRowsErrorAtItsBatchAndGoesOn) {

@@ -22,6 +22,10 @@ parity_driver(parity_driver millrace)
 pytorch_test(parity_resnets millrace parity_driver first-step --models resnet18 resnet50)
 pytorch_test(parity_strict_loading millrace parity_driver strict-loading)
 
+add_test(NAME parity_transforms COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh
+  ${CMAKE_CURRENT_SOURCE_DIR}/transforms.py --program ${PROJECT_BINARY_DIR}/bin/millrace)
+set_tests_properties(parity_transforms PROPERTIES LABELS full SKIP_RETURN_CODE 77)
+
 add_library(dlpack_bridge MODULE dlpack_bridge.cpp)
 millrace_test_defaults(dlpack_bridge)
 target_link_libraries(dlpack_bridge PRIVATE millrace)

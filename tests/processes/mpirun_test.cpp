@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "cli/fixture.hpp"
+#include "data/image_files.hpp"
 
 namespace millrace::test {
 namespace {
@@ -85,6 +86,21 @@ class Mpirun : public Program {
     return read_file(folder / name);
   }
 };
+
+TEST_F(Mpirun, RanksAugmentAndSkipImagesAsOneProcessDoes) {
+  for (int i = 0; i < 8; ++i) {
+    write_file(folder / (i < 4 ? "photos/a/" : "photos/b/") + std::to_string(i) + ".png",
+               i == 7 ? "" : png_contents(noise_picture(20 + i, 30, i)));
+  }
+  const std::string job =
+      "train --model mlp --data photos --image-size 8 --batch 8 --steps 2 --threads 1 --augment "
+      "--skip-unreadable --no-shuffle ";
+  (void)json_of(job + "--replicas 2 --save one");
+  const Finished two = run_two(job + "--save two");
+  ASSERT_EQ(two.status, 0) << two.err;
+  EXPECT_THAT(two.err, HasSubstr("rank 1: skipped row 7: the image 'photos/b/7.png'"));
+  EXPECT_TRUE(read_file(folder / "one") == read_file(folder / "two"));
+}
 
 TEST_F(Mpirun, TrainsToTheWeightsOfOneProcess) {
   expect_the_weights_of_one_process("");

@@ -62,7 +62,7 @@ Report run_scaling(const Request& request, Console& console) {
   ScalingOptions options{.plan = plan_options(setup),
                          .optimizer = job.optimizer,
                          .trainer = trainer_options(request, 0, console),
-                         .loader = loader_options(job, Purpose::train),
+                         .loader = loader_options(job, Purpose::train, console),
                          .replica_counts = counts_to_measure(request, most),
                          .seconds = request.duration};
   options.warmup = request.warmup.value_or(options.warmup);

@@ -96,7 +96,7 @@ Report run_train(const Request& typed, Console& console) {
   const std::int64_t steps = training_steps(job);
   const bool traces = !request.trace.empty() || !request.report.empty();
   Trainer trainer = make_trainer(job, steps, console, traces ? request.trace_steps : 0);
-  Loader loader(workload.data.train, loader_options(job, Purpose::train));
+  Loader loader(workload.data.train, loader_options(job, Purpose::train, console));
   console.line(job_text(job));
   if (job.tuning) {
     for (const std::string& reason : job.tuning->reasons) {
@@ -114,8 +114,7 @@ Report run_train(const Request& typed, Console& console) {
   training.finish([&] {
     require_finite_weights(trainer);
     if (!request.save.empty()) {
-      trainer.save_weights(request.save,
-                           weights_metadata(workload.model_name, workload.model_options));
+      trainer.save_weights(request.save, weights_metadata(workload));
       console.line("saved the weights to " + request.save);
     }
   });

@@ -1,0 +1,111 @@
+// Folders of images through the program.
+
+#include <cmath>
+#include <filesystem>
+
+#include "cli/fixture.hpp"
+#include "data/image_files.hpp"
+
+namespace millrace::test {
+namespace {
+
+class Photos : public Program {
+ protected:
+  /// 27 training photos, so that three steps make an epoch, and two of each class to score.
+  Photos() {
+    int seed = 0;
+    for (const std::string name : {"ant", "bee", "cat"}) {
+      for (int i = 0; i < 11; ++i, ++seed) {
+        const Picture noise = noise_picture(20 + 3 * i, 60 - seed, seed);
+        write_file(folder / (i < 9 ? "photos/train/" : "photos/val/") + name + "/" +
+                       std::to_string(i) + ".jpg",
+                   i % 4 == 0 ? png_contents(noise) : jpeg_contents(noise));
+      }
+    }
+  }
+
+  [[nodiscard]] std::string tensor_bytes(const std::string& name) const {
+    write_safetensors(folder / "bare", {.tensors = read_safetensors(folder / name).tensors});
+    return read_file(folder / "bare");
+  }
+
+  const std::string train =
+      "train --model cnn --widths 4,4,8 --data photos --image-size 12 --batch 8 --threads 1 ";
+};
+
+TEST_F(Photos, TenAugmentedStepsEqualFourAndSixMoreOnAnyCutAndWorkers) {
+  write_file(folder / "photos/train/bee/3.jpg", "");
+  const std::string plain =
+      train + "--stages 2 --seed 5 --skip-unreadable --interpolation bicubic ";
+  const std::string first = plain + "--augment --crop-fraction 0.95 ";
+  const Json whole = json_of(first + "--steps 10 --checkpoint whole");
+  (void)json_of(first + "--steps 4 --checkpoint four");
+  for (const std::string change :
+       {"", "--stages 1 --workers 3", "--split-before conv2,fc2 --schedule zb-h1"}) {
+    const Json rest = json_of("train --resume four --steps 10 --checkpoint ten " + change);
+    EXPECT_EQ(rest.at("losses"), Json(whole.at("losses").begin() + 4, whole.at("losses").end()));
+    EXPECT_EQ(rest.at("eval"), whole.at("eval"));
+    EXPECT_TRUE(tensor_bytes("ten") == tensor_bytes("whole")) << change;
+  }
+  for (const std::string change : {"--augment=false", "--no-flip"}) {
+    EXPECT_NE(json_of("train --resume four --steps 5 " + change).at("losses")[0],
+              whole.at("losses")[4]);
+  }
+}
+
+TEST_F(Photos, EvalFollowsTheWeightsClassNamesAndTransform) {
+  const Json trained = json_of(train + "--crop-fraction 0.7 --interpolation bicubic --save w " +
+                               "--checkpoint state");
+  for (const std::string file : {"w", "state"}) {
+    EXPECT_EQ(read_safetensors(folder / file).metadata.at("class_names"), R"(["ant","bee","cat"])");
+    EXPECT_EQ(json_of("eval --data photos --batch 8 --threads 1 --weights " + file).at("loss"),
+              trained.at("eval").at("loss"));
+  }
+  std::filesystem::remove_all(folder / "photos/val/ant");
+  std::filesystem::remove_all(folder / "photos/val/bee");
+  const Json cats = json_of("eval --weights w --data photos/val --save-outputs out");
+  const Tensor logits = read_safetensors(folder / "out").tensors.at("logits");
+  double loss = 0;
+  for (const int row : {0, 1}) {
+    const auto own = logits.values<float>().subspan(3 * row);
+    loss += (std::log(std::exp(own[0]) + std::exp(own[1]) + std::exp(own[2])) - own[2]) / 2;
+  }
+  EXPECT_NEAR(cats.at("loss"), loss, 1e-6);
+
+  Safetensors unnamed = read_safetensors(folder / "w");
+  unnamed.metadata.erase("class_names");
+  write_safetensors(folder / "unnamed", unnamed);
+  EXPECT_THAT(run("eval --weights unnamed --data photos/val").err,
+              HasSubstr("do not name their 3 classes"));
+  unnamed.metadata["class_names"] = "ant,bee,cat";
+  write_safetensors(folder / "unnamed", unnamed);
+  expect_refusal("eval --weights unnamed --data photos/val", {"class_names is not a JSON list"});
+}
+
+TEST_F(Photos, AClassOrALabelThatTheModelLacksIsRefusedBeforeAnyStep) {
+  expect_refusal(train + "--classes 2", {"label 2", "--classes 3"});
+  std::filesystem::copy(folder / "photos/train/ant", folder / "photos/train/.ipynb_checkpoints");
+  EXPECT_EQ(json_of(train + "--steps 0 --save w").at("settings").at("classes"), 3);
+  std::filesystem::copy(folder / "photos/train/ant", folder / "photos/train/ape");
+  expect_refusal("eval --weights w --data photos/train", {"'ape'", "ant, bee, cat"});
+  expect_refusal("train --weights w --data photos", {"'ape'", "--replace-classifier"});
+  (void)json_of("train --weights w --data photos --batch 8 --replace-classifier --save new");
+  EXPECT_EQ(read_safetensors(folder / "new").metadata.at("class_names"),
+            R"(["ant","ape","bee","cat"])");
+}
+
+TEST_F(Photos, AnUnreadableImageEndsTheRunByItsPathUnlessItIsSkipped) {
+  std::filesystem::resize_file(folder / "photos/val/bee/9.jpg", 700);
+  const Finished stopped = run(train + "--save w");
+  EXPECT_EQ(stopped.status, 2);
+  EXPECT_THAT(stopped.err, HasSubstr("'photos/val/bee/9.jpg' is damaged"));
+  EXPECT_THAT(stopped.err, HasSubstr("--skip-unreadable"));
+  const Finished skipped =
+      run("eval --weights w --data photos --skip-unreadable --save-outputs out --json");
+  EXPECT_THAT(skipped.err, HasSubstr("skipped row 3: the image 'photos/val/bee/9.jpg'"));
+  EXPECT_EQ(Json::parse(skipped.out).at("total"), 5);
+  EXPECT_EQ(read_safetensors(folder / "out").tensors.at("logits").shape(), (Shape{5, 3}));
+}
+
+}  // namespace
+}  // namespace millrace::test
