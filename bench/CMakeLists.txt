@@ -19,3 +19,8 @@ millrace_benchmark_program(device_bench false millrace)
 if(MILLRACE_HAS_CUDA)
   millrace_benchmark_program(device_bench_simgpu true millrace_simgpu)
 endif()
+
+add_executable(loader_bench loader.cpp)
+millrace_defaults(loader_bench)
+target_compile_options(loader_bench PRIVATE -O0)
+target_link_libraries(loader_bench PRIVATE millrace benchmark::benchmark)

@@ -21,6 +21,7 @@ packages_of() {
       ;;
     package) echo dpkg-dev file=file ;;
     bench) echo libtcmalloc-minimal4 ;; # One of the allocators that PyTorch gets to try.
+    fuzz) echo clang=clang++ libclang-rt-dev ;;
     data) echo dataset-fashion-mnist ;;
     lint) echo clang-format=clang-format clang-tidy=clang-tidy shellcheck=shellcheck python3-venv ;;
   esac

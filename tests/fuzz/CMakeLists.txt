@@ -1,0 +1,13 @@
+add_library(fuzz_parsers OBJECT parsers.cpp)
+millrace_test_defaults(fuzz_parsers)
+target_link_libraries(fuzz_parsers PUBLIC millrace_runtime)
+
+millrace_test(fuzz_corpus_test SOURCES corpus_test.cpp LINKS fuzz_parsers)
+
+# `./run fuzz` makes such a build.
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(fuzzer fuzzer.cpp)
+  millrace_test_defaults(fuzzer)
+  target_link_libraries(fuzzer PRIVATE fuzz_parsers)
+  target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
