@@ -40,7 +40,7 @@ def write_photos(folder: Path, count: int) -> None:
         path = folder / f"class{index % 8}" / f"{index}.JPEG"
         path.parent.mkdir(exist_ok=True)
         photo = scene.crop((left, top, left + width, top + height))
-        photo.save(path, quality=92, subsampling=index % 2 * 2)
+        photo.save(path, quality=85, subsampling=index % 2 * 2)
 
 
 def torch_datasets(folder: Path, purpose: str) -> dict[str, Any]:

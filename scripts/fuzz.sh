@@ -17,7 +17,7 @@ fuzz() {
     mkdir -p "$FUZZ_BUILD/corpus/$parser" "$FUZZ_BUILD/findings/$parser"
     MILLRACE_FUZZ_PARSER=$parser show_and_run "$FUZZ_BUILD/tests/fuzz/fuzzer" \
       -max_total_time="$seconds" -timeout=10 -malloc_limit_mb=512 -dict=tests/fuzz/words.dict \
-      -verbosity=0 -print_final_stats=1 -artifact_prefix="$FUZZ_BUILD/findings/$parser/" \
+      -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix="$FUZZ_BUILD/findings/$parser/" \
       "$FUZZ_BUILD/corpus/$parser" "$seeds" || failed+=("$parser")
   done
   if ((${#failed[@]} > 0)); then

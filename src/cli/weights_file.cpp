@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include <nlohmann/json.hpp>
+
 #include <millrace/checkpoint.hpp>
 
-#include "cli/report.hpp"
 #include "cli/text.hpp"
 #include "cli/values.hpp"
 
@@ -27,8 +28,8 @@ const std::string& metadata_entry(const Metadata& metadata, const std::string& k
 
 /// None unless the text is a JSON list of strings.
 std::vector<std::string> parse_class_names(const std::string& text) {
-  const Json names = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  const auto is_text = [](const Json& name) { return name.is_string(); };
+  const auto names = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const auto is_text = [](const nlohmann::json& name) { return name.is_string(); };
   return names.is_array() && std::all_of(names.begin(), names.end(), is_text)
              ? names.get<std::vector<std::string>>()
              : std::vector<std::string>();
@@ -176,7 +177,7 @@ Metadata weights_metadata(const Workload& workload) {
     metadata["millrace.interpolation"] = interpolation_text(data.interpolation);
   }
   if (const std::vector<std::string> names = workload.data.train->class_names(); !names.empty()) {
-    metadata[kClassNamesKey] = Json(names).dump();
+    metadata[kClassNamesKey] = nlohmann::json(names).dump();
   }
   return metadata;
 }

@@ -1,10 +1,12 @@
 #include "fuzz/parsers.hpp"
 
+#include <arpa/inet.h>
 #include <zlib.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <stdexcept>
 
 #include <millrace/data.hpp>
@@ -130,9 +132,25 @@ void parse_cifar(const std::string& input) {
   read_rows(*open_dataset(folder_of(path), {.augment = true}).train, input);
 }
 
+/// A PNG's chunks are a length, a type, the data and a checksum, which is made right.
+std::string with_png_checksums(std::string file) {
+  std::size_t at = file.starts_with("\x89PNG") ? 8 : file.size();
+  while (file.size() >= at + 12) {
+    std::uint32_t word = 0;
+    std::memcpy(&word, &file[at], 4);
+    const std::size_t length = ntohl(word);
+    if (length <= file.size() - at - 12) {
+      word = htonl(crc32_z(0, reinterpret_cast<const Bytef*>(&file[at + 4]), length + 4));
+      std::memcpy(&file[at + 8 + length], &word, 4);
+    }
+    at += length + 12;
+  }
+  return file;
+}
+
 void parse_image(const std::string& input) {
   constexpr std::int64_t kMostPixels = 1 << 18;  // More would only be slow.
-  const std::string path = stored("images/class/image.jpg", input);
+  const std::string path = stored("images/class/image.jpg", with_png_checksums(input));
   const Size2d size = data::open_image(path)->size();
   if (std::int64_t{size.height} * size.width <= kMostPixels) {
     const DatasetOptions options{.image_size = Size2d(3, 5),
