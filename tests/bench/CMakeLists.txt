@@ -9,7 +9,7 @@ add_test(NAME microbenchmarks_run
 set(script ${CMAKE_CURRENT_SOURCE_DIR}/compare_test.py)
 add_test(NAME bench_compare COMMAND Python3::Interpreter -B ${script} Tables Searching OurSide)
 add_test(NAME bench_compare_pytorch
-  COMMAND ${PROJECT_SOURCE_DIR}/tests/parity/with_torch.sh ${script} BothSides)
+  COMMAND ${PROJECT_SOURCE_DIR}/tests/parity/with_torch.sh ${script} SeveralRuns BothSides)
 add_test(NAME bench_pytorch_pipeline COMMAND ${PROJECT_SOURCE_DIR}/tests/parity/with_torch.sh
   ${CMAKE_CURRENT_SOURCE_DIR}/torch_pipeline_test.py)
 set_tests_properties(microbenchmarks_run bench_compare bench_compare_pytorch PROPERTIES

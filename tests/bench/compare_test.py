@@ -212,6 +212,22 @@ class OurSide(Rehearsal):
         for name in ("zero-bubble", "1f1b", "linear-replicas", "linear-ensemble"):
             self.assertEqual(verdicts[name], "rehearsed")
 
+    def test_the_gpu_rows_run_on_the_simulated_gpu(self) -> None:
+        self.require_simulated_gpu()
+        text = self.bench("--simulated --rows gpu-(kernels|stages|replicas) --no-search")
+        self.assertIn("On simulated GPUs", text)
+        self.assertEqual(set(self.verdicts().values()), {"rehearsed"})
+
+    def test_a_wrong_request_is_refused(self) -> None:
+        self.assertIn("they are one-core,", self.bench("--rows one", 2))
+        self.bench("--rows (", 2)
+        self.bench("--rounds 0", 2)
+        self.bench("--output /no/such/folder/bench.json", 2)
+        self.settings.write_text("[]")
+        self.assertIn("remove it", self.bench("--tiny", 2))
+
+
+class SeveralRuns(Rehearsal):
     def test_rounds_alternate_and_settings_are_reused(self) -> None:
         self.bench("--tiny --rows stages")
         self.require_two_cores()
@@ -226,12 +242,6 @@ class OurSide(Rehearsal):
         again = self.bench("--tiny --rows stages --search-again millrace --search-only")
         self.assertIn("search millrace-stages", again)
         self.assertNotIn("round 1", again)
-
-    def test_the_gpu_rows_run_on_the_simulated_gpu(self) -> None:
-        self.require_simulated_gpu()
-        text = self.bench("--simulated --rows gpu-(kernels|stages|replicas) --no-search")
-        self.assertIn("On simulated GPUs", text)
-        self.assertEqual(set(self.verdicts().values()), {"rehearsed"})
 
     def test_a_side_that_fails_fails_its_row_alone(self) -> None:
         self.bench("--tiny --rows 1f1b")
@@ -249,14 +259,6 @@ class OurSide(Rehearsal):
             tables, _ = process.communicate()
         self.assertEqual(process.returncode, 128 + signal.SIGTERM)
         self.assertRegex(tables.decode(), r"One core \| [\d.]+ m?s")
-
-    def test_a_wrong_request_is_refused(self) -> None:
-        self.assertIn("they are one-core,", self.bench("--rows one", 2))
-        self.bench("--rows (", 2)
-        self.bench("--rounds 0", 2)
-        self.bench("--output /no/such/folder/bench.json", 2)
-        self.settings.write_text("[]")
-        self.assertIn("remove it", self.bench("--tiny", 2))
 
 
 class BothSides(Rehearsal):
