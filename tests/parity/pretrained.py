@@ -1,6 +1,7 @@
 """Check weights that come from PyTorch's world, and files that go back to it."""
 
 import argparse
+import json
 import shlex
 import struct
 import subprocess
@@ -19,6 +20,8 @@ from torch import Tensor
 
 TOLERANCE = 1e-4
 SKIPPED = 77
+FROZEN = ("conv1", "bn1", "layer1")
+CLASSIFIER = ("fc.weight", "fc.bias")
 HUB_MODELS = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 
 
@@ -33,9 +36,9 @@ class Bench:
         self.images: Tensor = torch.nn.functional.interpolate(coarse, image_size, mode="bicubic")
         save_file({"images": self.images, "labels": torch.arange(4)}, folder / "rows")
 
-    def millrace(self, command: str, name: str, weights: Path, *flags: object) -> None:
+    def millrace(self, command: str, name: str, weights: Path, *flags: object) -> str:
         job = ["--model", name, "--weights", weights, "--data", self.folder / "rows", "--batch", 4]
-        run(self.program, command, *job, "--precision", "fp32", "--replicas", 1, *flags)
+        return run(self.program, command, *job, "--precision", "fp32", "--replicas", 1, *flags)
 
     def agrees(self, title: str, name: str, weights: Path, state: Tensors, stages: int) -> bool:
         """Whether `weights` give the logits that torchvision's model gives with `state`."""
@@ -57,13 +60,38 @@ def check_hub_model(bench: Bench, name: str, weights: Path) -> bool:
         bench.agrees(f"{HUB_MODELS[name]}, stages: {stages}", name, weights, state, stages)
         for stages in (1, 3)
     ]
-    tuned = bench.folder / "tuned"
-    tuning = ["--replace-classifier", "--freeze", "conv1,bn1,layer1", "--lr", 1e-4]
-    bench.millrace("train", name, weights, *tuning, "--save", tuned)
+    return check_fine_tuning(bench, name, weights) and all(results)
+
+
+def check_fine_tuning(bench: Bench, name: str, weights: Path) -> bool:
+    """Two steps with a new classifier and a frozen start, then back into torchvision."""
+    start, tuned = bench.folder / "start", bench.folder / "tuned"
+    bench.millrace("train", name, weights, "--replace-classifier", "--steps", 0, "--save", start)
+    tuning = ["--freeze", ",".join(FROZEN), "--optimizer", "sgd", "--lr", 0.1, "--steps", 2]
+    report = bench.millrace(
+        "train", name, weights, "--replace-classifier", *tuning, "--save", tuned, "--json"
+    )
+
+    model = torchvision.models.get_model(name, num_classes=4)
+    model.load_state_dict(load_file(weights) | {k: load_file(start)[k] for k in CLASSIFIER})
+    for layer in FROZEN:
+        model.get_submodule(layer).requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    errors = []
+    for ours in json.loads(report)["losses"]:
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(bench.images), torch.arange(4))
+        loss.backward()
+        optimizer.step()
+        errors.append(abs(ours - loss.item()))
+    print(f"{name + ', fine-tuning':44}largest error {max(errors):.1e} in {len(errors)} losses")
+
     saved = load_file(tuned)
-    results.append(bench.agrees(f"{name}, fine-tuned and saved", name, tuned, saved, 1))
-    results.append(torch.equal(saved["conv1.weight"], state["conv1.weight"]))
-    return all(results) and len(saved["fc.bias"]) == 4
+    return (
+        bench.agrees(f"{name}, fine-tuned and saved", name, tuned, saved, 1)
+        and max(errors) <= TOLERANCE
+        and torch.equal(saved["conv1.weight"], load_file(weights)["conv1.weight"])
+    )
 
 
 def check_types_and_prefixes(bench: Bench, state: Tensors) -> bool:
