@@ -67,7 +67,7 @@ def check_fine_tuning(bench: Bench, name: str, weights: Path) -> bool:
     """Two steps with a new classifier and a frozen start, then back into torchvision."""
     start, tuned = bench.folder / "start", bench.folder / "tuned"
     bench.millrace("train", name, weights, "--replace-classifier", "--steps", 0, "--save", start)
-    tuning = ["--freeze", ",".join(FROZEN), "--optimizer", "sgd", "--lr", 0.1, "--steps", 2]
+    tuning = ["--freeze", ",".join(FROZEN), "--optimizer", "sgd", "--lr", 0.02, "--steps", 2]
     report = bench.millrace(
         "train", name, weights, "--replace-classifier", *tuning, "--save", tuned, "--json"
     )
@@ -76,7 +76,7 @@ def check_fine_tuning(bench: Bench, name: str, weights: Path) -> bool:
     model.load_state_dict(load_file(weights) | {k: load_file(start)[k] for k in CLASSIFIER})
     for layer in FROZEN:
         model.get_submodule(layer).requires_grad_(False)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
     errors = []
     for ours in json.loads(report)["losses"]:
         optimizer.zero_grad()
