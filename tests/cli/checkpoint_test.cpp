@@ -229,11 +229,7 @@ TEST_F(Resume, FineTuningReplacesTheClassifierAndFreezesTheRest) {
 }
 
 TEST_F(Resume, ABadTestRowDoesNotEndTrainingAndABadTrainingRowLosesNoStep) {
-  using namespace std::string_literals;
-  const std::string png =  // One grey pixel.
-      "\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1\x08\0\0\0\0:~\x9bU\0\0\0\nIDATx\x9c"
-      "ch\0\0\0\x82\0\x81w\xcdr\xb6\0\0\0\0IEND\xae"
-      "B`\x82"s;
+  const std::string png = read_file(MILLRACE_TESTS_DIR "/cli/version1/photos/cat/0.png");
   for (const std::string row : {"train/a/0", "train/a/1", "train/b/0", "train/b/1", "val/a/0"}) {
     write_file(folder / "photos/" + row + ".png", png);
   }

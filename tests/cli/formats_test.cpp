@@ -13,7 +13,10 @@ namespace {
 
 class VersionOne : public Program {
  protected:
-  VersionOne() { std::filesystem::copy(MILLRACE_TESTS_DIR "/cli/version1", folder.path()); }
+  VersionOne() {
+    std::filesystem::copy(MILLRACE_TESTS_DIR "/cli/version1", folder.path(),
+                          std::filesystem::copy_options::recursive);
+  }
 
   /// Later releases may add keys.
   static void expect_within(const Json& earlier, const Json& later) {
@@ -62,6 +65,14 @@ TEST_F(VersionOne, WeightsOpenWholeAndNameTheirModel) {
   for (const std::string name : {"weights.safetensors", "run.ckpt"}) {
     EXPECT_NEAR(json_of("eval --data synthetic --weights " + name).at("loss"), 1.0796455, 1e-5);
   }
+}
+
+// millrace train --model mlp --widths 3 --image-size 2 --data photos --batch 2 --crop-fraction 0.5
+//   --interpolation bicubic --save photos.safetensors
+TEST_F(VersionOne, WeightsKeepTheirClassNamesAndTheirCrop) {
+  expect_nothing_lost(
+      "photos.safetensors",
+      "train --weights photos.safetensors --data photos --batch 2 --steps 0 --save again");
 }
 
 // millrace train --model mlp --widths 3 --image-size 2 --classes 2 --data synthetic --batch 4
