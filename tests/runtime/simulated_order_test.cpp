@@ -5,6 +5,9 @@
 #include <map>
 #include <set>
 
+#include <millrace/data.hpp>
+#include <millrace/models.hpp>
+
 #include "runtime/simulated.hpp"
 
 namespace millrace::test {
@@ -166,6 +169,35 @@ TEST_F(Simulated, NoBatchIsOverwrittenWhileItsCopyIsDelayed) {
     EXPECT_EQ(results[step].accuracy(), 1);
     EXPECT_NEAR(results[step].loss(), std::log1p(3 * std::exp(-1.0 - step)), 1e-6);
   }
+}
+
+TEST_F(Simulated, ALoadersPinnedBuffersOutlastDelayedCopiesAndNeedNoMore) {
+  const auto rows = synthetic_dataset({.rows = 24, .image_size = 2, .channels = 1, .classes = 4});
+  const Model model = models::mlp({.image_size = 2,
+                                   .channels = 1,
+                                   .classes = 4,
+                                   .input = rows->input_options(),
+                                   .widths = {4}});
+  simgpu::reset({.order = simgpu::Order::late_copies});
+  const auto weights_after_training = [&](Residence residence) {
+    const Devices devices = open_devices("cuda:0,cuda:1");
+    Trainer trainer(plan(model, {.stages = 2, .batch = 8, .micro_batches = 2}), devices, Sgd{0.1});
+    LoaderOptions options{.batch = 8, .workers = 2};
+    if (residence == Residence::pinned) {
+      options.devices = devices;
+    }
+    Loader loader(rows, options);
+    const simgpu::Counters start = simgpu::counters();
+    for (int step = 0; step < 20; ++step) {
+      const Batch& batch = loader.next();
+      EXPECT_EQ(batch.at("images").residence, residence);
+      trainer.step(batch);
+    }
+    EXPECT_EQ((simgpu::counters() - start).allocations, 0);
+    return trainer.weights();
+  };
+  EXPECT_TRUE(same_bits(weights_after_training(Residence::pinned),
+                        weights_after_training(Residence::host)));
 }
 
 /// Confines each command to its declared ranges, and turns dead tensors into NaN.
