@@ -242,20 +242,27 @@ void check_all_reduce(core::Collective& collective, const std::vector<core::Devi
   EXPECT_LE(relative_error(first, expected), checks::kFewOperations);
 }
 
+/// Calls check(collective, ranks, size) on the first two devices, then on three, and so on.
+template <typename Check>
+void for_each_group(const DeviceList& devices, const std::vector<std::int64_t>& sizes,
+                    Check check) {
+  std::vector<core::Device*> ranks{devices[0].get()};
+  while (ranks.size() < devices.size()) {
+    ranks.push_back(devices[ranks.size()].get());
+    const std::unique_ptr<core::Collective> collective = ranks[0]->create_collective(ranks);
+    for (const std::int64_t size : sizes) {
+      SCOPED_TRACE(std::to_string(ranks.size()) + " ranks, size " + std::to_string(size));
+      check(*collective, ranks, size);
+    }
+  }
+}
+
 TEST_F(Backend, AllReduceGivesEveryRankTheSameSum) {
   const DeviceList devices = open_first(4);
   if (devices.size() < 2) {
     GTEST_SKIP() << "it takes two devices";
   }
-  std::vector<core::Device*> ranks{devices[0].get()};
-  while (ranks.size() < devices.size()) {
-    ranks.push_back(devices[ranks.size()].get());
-    const std::unique_ptr<core::Collective> collective = ranks[0]->create_collective(ranks);
-    for (const std::int64_t count : {1, 7, 20'011}) {
-      SCOPED_TRACE(std::to_string(ranks.size()) + " ranks, count " + std::to_string(count));
-      check_all_reduce(*collective, ranks, count);
-    }
-  }
+  for_each_group(devices, {1, 7, 20'011}, check_all_reduce);
 }
 
 /// Scatters sums of small integers, which are exact, and then gathers arbitrary bits.
@@ -300,15 +307,7 @@ TEST_F(Backend, ReduceScatterAndAllGatherWorkOnEachRanksShare) {
   if (devices.size() < 2) {
     GTEST_SKIP() << "it takes two devices";
   }
-  std::vector<core::Device*> ranks{devices[0].get()};
-  while (ranks.size() < devices.size()) {
-    ranks.push_back(devices[ranks.size()].get());
-    const std::unique_ptr<core::Collective> collective = ranks[0]->create_collective(ranks);
-    for (const std::int64_t share : {1, 7, 2'051}) {
-      SCOPED_TRACE(std::to_string(ranks.size()) + " ranks, share " + std::to_string(share));
-      check_shares(*collective, ranks, share);
-    }
-  }
+  for_each_group(devices, {1, 7, 2'051}, check_shares);
 }
 
 TEST_F(Backend, AGraphRunsOncePerLaunchAndAFailedCaptureLeavesNoTrace) {
