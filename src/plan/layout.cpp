@@ -24,7 +24,15 @@ class Arena {
   std::int64_t end_ = 0;
 };
 
-/// Returns, per stage, whether some replica runs its weight gradients apart.
+/// Whether running this W apart from its I lets anything happen between them. The first stage
+/// sends no gradient, so there it takes another action.
+bool gains_apart(const Action& weights, const Action& before) {
+  return weights.stage > 0 || before.stage > 0 || before.kind != ActionKind::input_gradient ||
+         before.micro_batch != weights.micro_batch;
+}
+
+/// Returns, per stage, whether some replica runs its weight gradients apart. That keeps every
+/// layer's output gradient until then, in place of reusing a few buffers that stay in the cache.
 std::vector<bool> place_stages(Program& program) {
   program.stages.resize(program.graph.stages());
   std::vector<bool> split(program.stages.size(), false);
@@ -32,6 +40,7 @@ std::vector<bool> place_stages(Program& program) {
     std::vector<int> in_flight(program.stages.size(), 0);
     std::vector<int> held(program.stages.size(), 0);
     for (std::size_t device = 0; device < schedule.devices.size(); ++device) {
+      Action before;
       for (const Action& action : schedule.devices[device]) {
         StageLayout& stage = program.stages[action.stage];
         stage.device = static_cast<int>(device);
@@ -41,7 +50,10 @@ std::vector<bool> place_stages(Program& program) {
         stage.holds = std::max(stage.holds, held[action.stage]);
         in_flight[action.stage] -= releases_slot(action.kind) ? 1 : 0;
         held[action.stage] -= releases_slot(action.kind) ? 1 : 0;
-        split[action.stage] = split[action.stage] || action.kind == ActionKind::weight_gradient;
+        if (action.kind == ActionKind::weight_gradient && gains_apart(action, before)) {
+          split[action.stage] = true;
+        }
+        before = action;
       }
     }
   }

@@ -222,6 +222,22 @@ TEST(CustomSchedule, OptionsThatContradictItAreRefusedByName) {
   EXPECT_ERROR(with({.replicas = 2, .batch = 7}), InvalidArgument, "at least 8");
 }
 
+TEST(ZeroBubble, TheFirstStageRunsItsWeightGradientsApartOnlyIfSomethingComesBetween) {
+  const auto apart = [](const Schedule& schedule) {
+    const Plan planned = plan(test::chain(8), {.custom_schedule = schedule});
+    std::vector<bool> split;
+    for (const StageCode& code : planned.program().training) {
+      split.push_back(!code.steps(Phase::weights).empty());
+    }
+    return split;
+  };
+  Schedule schedule = make_schedule("zb-h1", 2, 4);
+  EXPECT_EQ(apart(schedule), (std::vector{false, true}));
+  std::vector<Action>& first = schedule.devices[0];  // It ends with I2 W2 I3 W3.
+  std::swap(first[first.size() - 3], first[first.size() - 2]);
+  EXPECT_EQ(apart(schedule), (std::vector{true, true}));
+}
+
 TEST(ZeroBubble, GradientsAreReducedAfterTheLastWeightPassThatWritesThem) {
   for (const char* name : {"zb-h1", "zb-v"}) {
     const Plan planned =
@@ -241,7 +257,7 @@ TEST(ZeroBubble, GradientsAreReducedAfterTheLastWeightPassThatWritesThem) {
         reduced.push_back(command.writes[0]);
       }
     }
-    EXPECT_GE(weight_passes, 2 * 4 * planned.schedule().stages);
+    EXPECT_GE(weight_passes, 2 * 4 * (planned.schedule().stages - 1));  // Not the first stage's.
     std::int64_t unreduced = 0;
     for (const StageLayout& stage : planned.program().stages) {
       unreduced += 2 * stage.parameters * size_of(DType::float32);
