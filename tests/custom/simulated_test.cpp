@@ -5,20 +5,12 @@
 
 #include "custom/layers.hpp"
 #include "custom/portable.hpp"
-#include "simgpu/simgpu.hpp"
+#include "simgpu/fixture.hpp"
 
 namespace millrace::test {
 namespace {
 
-class OnAGpu : public testing::Test {
- protected:
-  void SetUp() override { simgpu::reset(); }
-  void TearDown() override {
-    EXPECT_EQ(simgpu::violations(), std::vector<std::string>());
-    EXPECT_EQ(simgpu::counters().live_handles, 0);
-    simgpu::reset();
-  }
-};
+using OnAGpu = Simulated;
 
 void keep_out_of_graphs(LayerDescription& description) {
   description.support.graphs = false;

@@ -4,21 +4,9 @@
 
 #include "runtime/engine.hpp"
 #include "runtime/training.hpp"
-#include "simgpu/simgpu.hpp"
+#include "simgpu/fixture.hpp"
 
 namespace millrace::test {
-
-/// Starts each test on a new simulated machine, and fails it on any misuse or leak.
-class Simulated : public testing::Test {
- protected:
-  void SetUp() override { simgpu::reset(); }
-
-  void TearDown() override {
-    EXPECT_EQ(simgpu::violations(), std::vector<std::string>());
-    EXPECT_EQ(simgpu::counters().live_handles, 0);
-    simgpu::reset();
-  }
-};
 
 /// Two stages and two replicas on four GPUs, with clipping, uneven rows and several buckets.
 inline Recipe full_house() {
