@@ -54,7 +54,8 @@ file(CONFIGURE OUTPUT simgpu_kernels.cpp CONTENT "@kernels@" @ONLY)
 add_library(millrace_simgpu OBJECT ${CMAKE_CURRENT_BINARY_DIR}/simgpu_kernels.cpp)
 millrace_defaults(millrace_simgpu)
 simgpu_compile_kernels(millrace_simgpu)
-target_compile_options(millrace_simgpu PRIVATE $<IF:$<CONFIG:Debug>,-O1,-O2>)
+# An offset that is narrowed to an int without a cast fails only past 2^31 elements.
+target_compile_options(millrace_simgpu PRIVATE $<IF:$<CONFIG:Debug>,-O1,-O2> -Wconversion)
 target_link_libraries(millrace_simgpu PUBLIC simgpu_machine)
 # An object library passes on another's objects only when it names them.
 target_sources(millrace_simgpu INTERFACE $<TARGET_OBJECTS:simgpu_machine>)

@@ -13,7 +13,9 @@ namespace simgpu {
 enum class PeerAccess : std::uint8_t {
   available,
   none,
-  corrupting,  ///< Advertised, but copies deliver wrong bytes while it is enabled.
+  /// Advertised, but it delivers wrong bytes: to copies while it is enabled, and to NCCL unless
+  /// NCCL_P2P_DISABLE is 1.
+  corrupting,
 };
 
 /// Which of the legal orders the streams run in, once the host waits.
@@ -26,7 +28,10 @@ enum class Order : std::uint8_t {
 enum class Execution : std::uint8_t {
   everything,
   own_kernels,  ///< Convolutions and matrix products give zeros. For byte counts.
-  no_kernels,   ///< Only copies and fills run, and fresh memory is zero. For launches and order.
+  /// Only copies, fills and collectives run, and fresh memory is zero. For launches and order.
+  no_kernels,
+  /// Kernels run the first block of their grid, and fresh memory is zero. For huge tensors.
+  first_block,
 };
 
 /// The value of an environment variable, or `fallback`.
@@ -35,17 +40,28 @@ enum class Execution : std::uint8_t {
 
 struct Config {
   int devices = number_setting("SIMGPU_DEVICES", 4);
+  /// Which of the host's cards the process sees, such as "2,3", in place of the first `devices`.
+  /// "0.1" is a MIG slice of card 0.
+  std::string cards = setting("SIMGPU_CARDS", "");
   /// t4, a100, rtx4090, h100 or b200.
   std::string profile = setting("SIMGPU_PROFILE", "h100");
   std::int64_t memory_bytes = 0;  ///< Per device. 0: the profile's.
   int driver_version = 13000;     ///< As cudaDriverGetVersion gives it. 0: no driver.
   int compute_capability = 0;     ///< 70 for sm_70. 0: the profile's.
-  PeerAccess peer_access = PeerAccess::available;
+  PeerAccess peer_access = number_setting("SIMGPU_CORRUPT_LINKS", 0) != 0 ? PeerAccess::corrupting
+                                                                          : PeerAccess::available;
   std::uint64_t seed = static_cast<std::uint64_t>(number_setting("SIMGPU_SEED", 1));
   Order order = Order::random;
   Execution execution = Execution::everything;
   bool print_violations = true;  ///< To stderr, as they happen.
+  double timing_noise = 0;       ///< A kernel's virtual time grows by a random share up to this.
 };
+
+// The device memory that the driver and the libraries take for themselves. Invented figures.
+constexpr std::int64_t kContextBytes = 512 << 20;
+constexpr std::int64_t kLibraryHandleBytes = 64 << 20;
+constexpr std::int64_t kCommunicatorBytes = 512 << 20;
+constexpr std::int64_t kGraphNodeBytes = 8 << 10;
 
 /// Replaces the machine with a new one: all memory, handles, contexts, counters, log entries and
 /// injected failures go. Violations that were not taken stay.
@@ -117,6 +133,7 @@ struct Operation {
   std::string range;  ///< The innermost NVTX range around the call.
   int device = 0;
   void* stream = nullptr;        ///< The cudaStream_t.
+  int priority = 0;              ///< That stream's. A lower number goes first.
   bool in_graph = false;         ///< A graph's launch enqueues one operation for each node.
   std::int64_t bytes = 0;        ///< The size of a copy, fill or collective.
   const void* source = nullptr;  ///< Of a copy.
@@ -125,6 +142,8 @@ struct Operation {
   bool finished = false;         ///< It has run, and the next two are known.
   std::int64_t bytes_read = 0;   ///< Of device memory.
   std::int64_t bytes_written = 0;
+  /// Of a kernel: for each allocation that it touched, the address after its last byte there.
+  std::vector<const void*> furthest;
   /// Through its stream, an event, a collective's other ranks, or an earlier wait of the host.
   std::vector<OperationId> predecessors;
 };
@@ -166,8 +185,20 @@ void fail_allocation(std::int64_t nth);
 void fail_captures(bool fail = true);
 /// cuDNN answers that the next `count` plans that it is asked to execute are not supported.
 void refuse_convolutions(std::int64_t count);
-/// The nth kernel to run on the device hits an illegal address. All later calls fail.
+/// The engine that cuDNN is next asked to execute is faulty from now on, and so are the `count` - 1
+/// other engines that follow it. A faulty engine gets one element of its result wrong.
+void spoil_engines(std::int64_t count);
+/// The nth kernel to run on the device hits an illegal address. All later calls for that device
+/// fail. The others live on, and wait in their next collective with it until that is aborted.
 void fail_kernel(int device, std::int64_t nth = 1);
+
+enum class Outage : std::uint8_t {
+  silent,    ///< Packets vanish.
+  reported,  ///< ncclCommGetAsyncError tells of it.
+};
+
+/// The nth collective, and all after it, never end unless they are aborted.
+void fail_network(Outage outage, std::int64_t nth = 1);
 /// Whether a failure that was asked for by its number has yet to happen.
 [[nodiscard]] bool failure_pending();
 

@@ -14,13 +14,13 @@ Allocation& allocate(std::size_t bytes, bool pinned) {
   require(bytes > 0, cudaErrorInvalidValue, "an empty allocation gives a null pointer");
   const int device = current_device();
   Counters& counters = state.counters(device);
-  const auto room = static_cast<std::size_t>(state.memory_bytes() - counters.live_bytes);
+  const auto room = static_cast<std::size_t>(state.free_bytes(device));
   constexpr std::size_t kHostBytes = std::size_t{256} << 30U;
   if ((state.allocations_until_failure > 0 && --state.allocations_until_failure == 0) ||
       bytes > (pinned ? kHostBytes : room)) {
     throw Failure{cudaErrorMemoryAllocation};
   }
-  const auto content = state.config.execution == Execution::no_kernels
+  const auto content = state.config.execution >= Execution::no_kernels
                            ? Mapping::Content::zeros
                            : Mapping::Content::not_a_number;
   static const bool plain = number_setting("SIMGPU_PLAIN_POINTERS", 0) != 0;
@@ -168,7 +168,7 @@ cudaError_t cudaFreeHost(void* pointer) {
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   return runtime_call(__func__, Role::work, [&] {
     *total = static_cast<std::size_t>(machine().memory_bytes());
-    *free = *total - static_cast<std::size_t>(machine().counters(current_device()).live_bytes);
+    *free = static_cast<std::size_t>(machine().free_bytes(current_device()));
   });
 }
 

@@ -90,6 +90,15 @@ Operand bind(const ConvolutionOperation& operation, const Descriptor& pack, std:
           operation.alignments[tensor]};
 }
 
+bool is_spoiled(const Descriptor& plan) {
+  Machine& state = machine();
+  const std::string engine = text(plan.operation->convolution.result, " ", plan.engine.index);
+  if (state.engines_to_spoil > 0 && state.spoiled_engines.insert(engine).second) {
+    --state.engines_to_spoil;
+  }
+  return state.spoiled_engines.contains(engine);
+}
+
 VendorCall call_of(const Descriptor& plan, const Descriptor& pack) {
   const std::shared_ptr<const ConvolutionOperation>& operation = plan.operation;
   require(operation != nullptr, CUDNN_STATUS_NOT_SUPPORTED, "only convolutions are simulated");
@@ -115,6 +124,7 @@ VendorCall call_of(const Descriptor& plan, const Descriptor& pack) {
       .beta = operation->beta,
       .tf32 = plan.engine.tensor_cores,
       .deterministic = plan.engine.deterministic,
+      .spoiled = is_spoiled(plan),
       .flops = 2 * slowdown * static_cast<double>(convolution.tensors[kOutput].count() * window),
       .compute = [operation, first, second](const float* a, const float* b, float* result) {
         std::array<const float*, 3> operands{};

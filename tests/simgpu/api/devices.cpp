@@ -30,7 +30,20 @@ void require_ordinal(int device) {
 }
 
 bool can_reach(int device, int peer) {
-  return device != peer && machine().config.peer_access != PeerAccess::none;
+  return device != peer && machine().config.peer_access != PeerAccess::none &&
+         machine().device(device).slice == 0 && machine().device(peer).slice == 0;
+}
+
+CUresult get_device(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return CUDA_SUCCESS;
+}
+
+CUresult get_uuid(CUuuid* uuid, CUdevice device) {
+  const auto lock = lock_machine();
+  const Device& gpu = machine().devices.at(static_cast<std::size_t>(device));
+  *uuid = {{static_cast<char>(gpu.card), static_cast<char>(gpu.slice), 'S', 'I', 'M'}};
+  return CUDA_SUCCESS;
 }
 
 CUresult get_context(CUcontext* context) {
@@ -99,7 +112,8 @@ const char* cudaGetErrorString(cudaError_t error) {
 cudaError_t cudaGetLastError() {
   const auto lock = lock_machine();
   const cudaError_t last = std::exchange(thread_state().last_error, cudaSuccess);
-  return machine().fault != cudaSuccess ? machine().fault : last;
+  const cudaError_t fault = machine().fault_of(thread_state().context);
+  return fault != cudaSuccess ? fault : last;
 }
 
 cudaError_t cudaDriverGetVersion(int* version) {
@@ -129,7 +143,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     properties->warpSize = profile.integer("warpSize");
     properties->l2CacheSize = profile.integer("l2CacheSize");
     properties->unifiedAddressing = 1;
-    properties->pciBusID = device + 1;
+    properties->pciBusID = machine().device(device).card + 1;
   });
 }
 
@@ -138,7 +152,8 @@ cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int device) {
     require_ordinal(device);
     require(length >= 13, cudaErrorInvalidValue, "a bus id takes 13 characters");
     // In a domain where a real driver's NVML finds no card.
-    std::snprintf(id, static_cast<std::size_t>(length), "FFFF:%02X:00.0", device + 1);
+    std::snprintf(id, static_cast<std::size_t>(length), "FFFF:%02X:00.0",
+                  machine().device(device).card + 1);
   });
 }
 
@@ -164,11 +179,13 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
     require_driver();
     require(static_cast<int>(version) <= machine().config.driver_version, cudaErrorInvalidValue,
             "the version asked for is newer than the driver");
-    const std::string_view name = symbol;
-    require(name == "cuCtxGetCurrent" || name == "cuCtxSetCurrent", cudaErrorNotSupported, symbol,
-            " is not simulated");
-    *function = name == "cuCtxGetCurrent" ? reinterpret_cast<void*>(get_context)
-                                          : reinterpret_cast<void*>(set_context);
+    const std::map<std::string_view, void*> functions{
+        {"cuCtxGetCurrent", reinterpret_cast<void*>(get_context)},
+        {"cuCtxSetCurrent", reinterpret_cast<void*>(set_context)},
+        {"cuDeviceGet", reinterpret_cast<void*>(get_device)},
+        {"cuDeviceGetUuid", reinterpret_cast<void*>(get_uuid)}};
+    require(functions.contains(symbol), cudaErrorNotSupported, symbol, " is not simulated");
+    *function = functions.at(symbol);
     if (result != nullptr) {
       *result = cudaDriverEntryPointSuccess;
     }

@@ -28,6 +28,13 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
   });
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  const auto lock = lock_machine();
+  const bool watched = std::exchange(thread_state().watches, *mode == cudaStreamCaptureModeRelaxed);
+  *mode = watched ? cudaStreamCaptureModeRelaxed : cudaStreamCaptureModeGlobal;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return runtime_call(__func__, Role::release, [&] {
     Machine& state = machine();
@@ -57,6 +64,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
     require_may_block();
     auto created = std::make_unique<ExecutableGraph>();
     created->nodes = source.nodes;
+    created->bytes = kGraphNodeBytes * std::ssize(source.nodes);
     *executable = static_cast<cudaGraphExec_t>(add_object(std::move(created), source.device));
   });
 }

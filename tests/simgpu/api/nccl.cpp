@@ -16,6 +16,7 @@ struct RankRequest {
   int ranks = 0;
   int rank = 0;
   int device = 0;
+  bool blocking = true;
   std::uint64_t nonce = 0;  ///< Tells the ids of different processes apart.
 };
 
@@ -52,20 +53,45 @@ bool has_other_processes() {
          std::getenv("SIMGPU_PROCESSES") != nullptr;
 }
 
-/// As in NCCL, a GPU is known by its host, which NCCL_HOSTID replaces.
-void meet_other_processes(Clique& clique, const std::vector<RankRequest>& requests) {
-  Post& post = clique.post.emplace(text(requests.front().nonce, "-", requests.front().id),
-                                   clique.ranks, clique.local_ranks);
-  const char* host = std::getenv("NCCL_HOSTID");
+/// As in NCCL, a GPU is known by its card and its host, which NCCL_HOSTID replaces.
+std::function<bool()> meet_other_processes(Clique& clique,
+                                           const std::vector<RankRequest>& requests) {
+  const Post& post = clique.post.emplace(text(requests.front().nonce, "-", requests.front().id),
+                                         clique.ranks, clique.local_ranks);
   std::vector<std::string> gpus;
   gpus.reserve(requests.size());
   for (const RankRequest& request : requests) {
-    gpus.push_back(text(host != nullptr ? host : "", " ", request.device));
+    gpus.push_back(text(setting("NCCL_HOSTID", ""), " ", machine().device(request.device).card));
   }
   post.send("init", gpus);
-  gpus = post.receive("init");
-  require(std::set(gpus.begin(), gpus.end()).size() == gpus.size(), ncclInvalidUsage,
-          "duplicate GPU: two processes have a rank of one communicator on the same device");
+  return [post] {
+    if (!post.arrived("init")) {
+      return false;
+    }
+    const std::vector<std::string> all = post.receive("init");
+    require(std::set(all.begin(), all.end()).size() == all.size(), ncclInvalidUsage,
+            "duplicate GPU: two processes have a rank of one communicator on the same device");
+    return true;
+  };
+}
+
+Communicator& find_idle(ncclComm_t handle) {
+  Communicator& communicator = find_communicator(handle);
+  require(!communicator.clique->in_progress, ncclInvalidArgument,
+          "the communicator's last call is still in progress");
+  return communicator;
+}
+
+/// Waits for the work or, for non-blocking ranks, leaves it to ncclCommGetAsyncError.
+ncclResult_t start(Clique& clique, const std::function<bool()>& work) {
+  if (!clique.blocking) {
+    clique.in_progress = work;
+    return ncclInProgress;
+  }
+  while (!work()) {
+    lock_machine().mutex()->pause();
+  }
+  return ncclSuccess;
 }
 
 void check_requests(const std::vector<RankRequest>& requests) {
@@ -75,8 +101,8 @@ void check_requests(const std::vector<RankRequest>& requests) {
   for (const RankRequest& request : requests) {
     require(request.ranks == requests.front().ranks && ranks.insert(request.rank).second,
             ncclInvalidArgument, "the ranks disagree on their number, or one is repeated");
-    require(devices.insert(request.device).second, ncclInvalidUsage, "duplicate GPU: device ",
-            request.device, " has two ranks of one communicator");
+    require(devices.insert(machine().device(request.device).card).second, ncclInvalidUsage,
+            "duplicate GPU: device ", request.device, " has two ranks of one communicator");
   }
   if (static_cast<int>(ranks.size()) < requests.front().ranks && has_other_processes()) {
     return;
@@ -87,7 +113,8 @@ void check_requests(const std::vector<RankRequest>& requests) {
           "the id was used before, or does not come from ncclGetUniqueId");
 }
 
-void create_communicators(const std::vector<RankRequest>& requests) {
+ncclResult_t create_communicators(const std::vector<RankRequest>& requests) {
+  ncclResult_t result = ncclSuccess;
   std::map<std::uint64_t, std::vector<RankRequest>> by_id;
   for (const RankRequest& request : requests) {
     by_id[request.id].push_back(request);
@@ -103,19 +130,23 @@ void create_communicators(const std::vector<RankRequest>& requests) {
     for (const RankRequest& request : entry.second) {
       clique->local_ranks.push_back(request.rank);
     }
-    if (std::ssize(entry.second) < clique->ranks) {
-      meet_other_processes(*clique, entry.second);
-    }
+    clique->blocking = entry.second.front().blocking;
+    result = start(
+        *clique, std::ssize(entry.second) < clique->ranks
+                     ? meet_other_processes(*clique, entry.second)
+                     : [] { return true; });
     std::size_t slot = 0;
     for (const RankRequest& request : entry.second) {
       auto communicator = std::make_unique<Communicator>();
       communicator->clique = clique;
       communicator->rank = request.rank;
       communicator->slot = slot++;
+      communicator->bytes = kCommunicatorBytes;
       *request.result =
           static_cast<ncclComm_t>(add_object(std::move(communicator), request.device));
     }
   }
+  return result;
 }
 
 void flush(Communicator& communicator) {
@@ -124,6 +155,35 @@ void flush(Communicator& communicator) {
   if (communicator.last != nullptr) {
     host_wait(communicator.device, {communicator.last});
   }
+}
+
+ncclResult_t finalize(const std::vector<ncclComm_t>& handles) {
+  ncclResult_t result = ncclSuccess;
+  for (ncclComm_t handle : handles) {
+    Communicator& communicator = find_communicator(handle);
+    flush(communicator);
+    Clique& clique = *communicator.clique;
+    if (clique.post && communicator.slot == 0) {
+      clique.post->send("finalize", std::vector<std::string>(clique.local_ranks.size()));
+      result = start(clique, [post = *clique.post] {
+        return post.arrived("finalize") && !post.receive("finalize").empty();
+      });
+    }
+  }
+  return result;
+}
+
+ncclResult_t communicate(const std::vector<CollectiveCall>& calls) {
+  for (const CollectiveCall& call : calls) {
+    const cudaError_t fault = machine().fault_of(find_communicator(call.communicator).device);
+    if (fault != cudaSuccess) {
+      throw Failure{fault};
+    }
+  }
+  return start(*find_communicator(calls.front().communicator).clique, [calls] {
+    issue_collectives(calls);
+    return true;
+  });
 }
 
 void submit_unless_grouped() {
@@ -136,30 +196,27 @@ void submit_unless_grouped() {
   }
   require(group.requests.empty() || group.collectives.empty(), ncclInvalidUsage,
           "a group cannot both create communicators and communicate");
-  if (machine().fault != cudaSuccess && !(group.requests.empty() && group.collectives.empty())) {
-    throw Failure{machine().fault};
-  }
   if (!group.requests.empty() || !group.collectives.empty()) {
     current_device();  // NCCL ends by setting the device that it found, which creates its context.
   }
-  create_communicators(group.requests);
-  issue_collectives(group.collectives);
-  for (ncclComm_t handle : group.finalizing) {
-    Communicator& communicator = find_communicator(handle);
-    flush(communicator);
-    if (const std::optional<Post>& post = communicator.clique->post;
-        post && communicator.slot == 0) {
-      post->send("finalize", std::vector<std::string>(communicator.clique->local_ranks.size()));
-      static_cast<void>(post->receive("finalize"));
-    }
+  const ncclResult_t result = !group.requests.empty()      ? create_communicators(group.requests)
+                              : !group.collectives.empty() ? communicate(group.collectives)
+                                                           : finalize(group.finalizing);
+  if (result != ncclSuccess) {
+    throw Failure{cudaSuccess, result};
   }
+}
+
+bool reports_outage(const Clique& clique) {
+  return machine().outage == Outage::reported && machine().blocked_threads > 0 &&
+         !clique.collectives.empty() && clique.collectives.back().rendezvous->cut_off;
 }
 
 ncclResult_t collective_call(const char* name, ncclDataType_t type, const CollectiveCall& call) {
   return grouped_call(name, [&] {
     require(type == ncclFloat32 && (call.reduction == ncclSum || call.reduction == ncclAvg),
             ncclInvalidArgument, "only sums and averages of fp32 are simulated");
-    require_group(find_communicator(call.communicator).clique->ranks);
+    require_group(find_idle(call.communicator).clique->ranks);
     if (call.count > 0) {
       open_group.collectives.push_back(call);
     }
@@ -172,7 +229,29 @@ ncclResult_t collective_call(const char* name, ncclDataType_t type, const Collec
 extern "C" {
 
 const char* ncclGetErrorString(ncclResult_t result) {
+  if (result == ncclRemoteError) {
+    return "the network failed";
+  }
   return result == ncclSuccess ? "no error" : "refused by the simulated GPU";
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION(2, 28, 9);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {
+  return nccl_call(__func__, Role::query, [&] {
+    const std::shared_ptr<Clique> clique = find_communicator(communicator).clique;
+    if (clique->in_progress && !thread_state().watches) {
+      const std::function<bool()> work = std::exchange(clique->in_progress, {});
+      clique->in_progress = work() ? nullptr : work;
+    }
+    *state = clique->in_progress ? ncclInProgress : ncclSuccess;
+    if (reports_outage(*clique)) {
+      *state = ncclRemoteError;
+    }
+  });
 }
 
 const char* ncclGetLastError(ncclComm_t /*communicator*/) {
@@ -191,24 +270,30 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclGroupStart() {
-  return nccl_call(__func__, Role::query, [] { ++open_group.depth; });
+  return nccl_call(__func__, Role::query, [] {
+    ++open_group.depth;
+    ++machine().open_nccl_groups;
+  });
 }
 
 ncclResult_t ncclGroupEnd() {
   return nccl_call(__func__, Role::release, [] {
     require(open_group.depth > 0, ncclInvalidUsage, "no group is open");
     --open_group.depth;
+    --machine().open_nccl_groups;
     open_group.failed |= machine().injecting;
     submit_unless_grouped();
   });
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int ranks, ncclUniqueId id, int rank) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
   return grouped_call(__func__, [&] {
     *communicator = nullptr;
     require(rank >= 0 && rank < ranks, ncclInvalidArgument, "the rank is out of range");
     require_group(ranks);
-    RankRequest request{communicator, 0, ranks, rank, current_device()};
+    RankRequest request{
+        communicator, 0, ranks, rank, current_device(), config == nullptr || config->blocking != 0};
     std::memcpy(&request.id, id.internal, sizeof(request.id));
     std::memcpy(&request.nonce, id.internal + sizeof(request.id), sizeof(request.nonce));
     open_group.requests.push_back(request);
@@ -241,7 +326,7 @@ ncclResult_t ncclAllGather(const void* source, void* destination, std::size_t co
 
 ncclResult_t ncclCommFinalize(ncclComm_t communicator) {
   return grouped_call(__func__, [&] {
-    const Communicator& target = find_communicator(communicator);
+    const Communicator& target = find_idle(communicator);
     require(!target.finalized, ncclInvalidArgument, "the communicator was finalised");
     require_group(target.clique->ranks);
     open_group.finalizing.push_back(communicator);
@@ -251,7 +336,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t communicator) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
   return nccl_call(__func__, Role::release, [&] {
-    Communicator& target = find_communicator(communicator);
+    Communicator& target = find_idle(communicator);
     if (!target.finalized) {
       flush(target);
     }
@@ -262,6 +347,12 @@ ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
   return nccl_call(__func__, Role::release, [&] {
     const Communicator& target = find_communicator(communicator);
+    require(machine().open_nccl_groups == open_group.depth &&
+                !(thread_state().watches && target.clique->blocking),
+            ncclInvalidUsage,
+            "an abort from another thread is safe only for a non-blocking communicator, and while "
+            "no other thread is inside NCCL");
+    target.clique->in_progress = nullptr;
     for (const OpenCollective& collective : target.clique->collectives) {
       if (!std::exchange(collective.rendezvous->aborted, true) && collective.missing_ranks > 0) {
         --machine().half_issued_collectives;

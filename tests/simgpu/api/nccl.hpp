@@ -33,6 +33,10 @@ struct Clique {
   std::vector<int> local_ranks;  ///< Ascending.
   std::optional<Post> post;      ///< To the ranks in other processes, if there are any.
   std::vector<OpenCollective> collectives;
+  bool blocking = true;
+  /// What is left of the latest group's work, if the ranks are non-blocking. It is done while the
+  /// host polls, and returns whether it has ended.
+  std::function<bool()> in_progress;
 };
 
 struct Communicator : Object {

@@ -106,11 +106,12 @@ struct Meeting {
       task.bytes_read = task.work->bytes;
       task.bytes_written = task.work->bytes;
     }
-    if (machine().config.execution == Execution::no_kernels) {
-      return;
-    }
     const CollectiveCall& call = calls->front();
-    const std::vector<float> result = whole_result(call, sources);
+    std::vector<float> result = whole_result(call, sources);
+    if (machine().config.peer_access == PeerAccess::corrupting &&
+        setting("NCCL_P2P_DISABLE", "0") != "1") {
+      result[result.size() / 2] += 1;
+    }
     const bool scatters = call.pattern == Pattern::reduce_scatter;
     for (std::size_t slot = 0; slot < calls->size(); ++slot) {
       std::memcpy(destinations[slot], &result[scatters ? local_ranks[slot] * call.count : 0],
@@ -151,6 +152,9 @@ OpenCollective& next_collective(Communicator& communicator, const CollectiveCall
     if (clique.post) {
       rendezvous->meet = [meeting](const Rendezvous& met) { return meeting->meet(met); };
     }
+    std::int64_t& countdown = machine().collectives_until_outage;
+    machine().network_down |= countdown > 0 && --countdown == 0;
+    rendezvous->cut_off = machine().network_down;
     clique.collectives.push_back({rendezvous, calls, call, static_cast<int>(ranks)});
     ++machine().half_issued_collectives;
   }

@@ -21,10 +21,17 @@ Event& find_recorded_event(cudaEvent_t handle) {
   return event;
 }
 
-void throw_fault() {
-  if (machine().fault != cudaSuccess) {
-    throw Failure{machine().fault};
+void throw_fault(int device) {
+  if (const cudaError_t fault = machine().fault_of(device); fault != cudaSuccess) {
+    throw Failure{fault};
   }
+}
+
+/// Work runs here only while the host waits. So a thread that watches sees a task end only once the
+/// host knows of it or is blocked: otherwise it could take work that has not been run for a stall.
+bool looks_finished(const Task& task) {
+  return task.finished &&
+         (machine().blocked_threads > 0 || task.seen_by(machine().timeline.host_clock()));
 }
 
 }  // namespace
@@ -42,12 +49,13 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   });
 }
 
-// A priority promises no order, so it changes nothing here.
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+// A priority promises no order, so it is only logged.
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
   return runtime_call(__func__, Role::work, [&] {
     require(flags == cudaStreamNonBlocking, cudaErrorInvalidValue,
             "a blocking stream synchronises with the default stream");
     auto created = std::make_unique<Stream>();
+    created->priority = priority;
     created->queue = machine().timeline.open_queue(current_device());
     *stream = static_cast<cudaStream_t>(add_object(std::move(created), current_device()));
   });
@@ -71,7 +79,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     require_no_capture();
     const Task* last = machine().timeline.last(target.queue);
     host_wait(target.device, last != nullptr ? std::vector{last} : std::vector<const Task*>{});
-    throw_fault();
+    throw_fault(target.device);
   });
 }
 
@@ -111,7 +119,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     require_no_capture();
     const Event& awaited = find_recorded_event(event);
     host_wait(awaited.device, {awaited.record});
-    throw_fault();
+    throw_fault(awaited.device);
   });
 }
 
@@ -119,6 +127,12 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return runtime_call(__func__, Role::work, [&] {
     require_no_capture();
     auto& polled = find<Event>(event, "event");
+    if (thread_state().watches) {
+      if (polled.record != nullptr && !looks_finished(*polled.record)) {
+        throw Failure{cudaErrorNotReady};
+      }
+      return;
+    }
     if (polled.record == nullptr || polled.record->finished) {
       if (polled.record != nullptr) {
         machine().timeline.observe({polled.record});
@@ -132,7 +146,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
       throw Failure{cudaErrorNotReady};
     }
     host_wait(polled.device, {polled.record});
-    throw_fault();
+    throw_fault(polled.device);
   });
 }
 

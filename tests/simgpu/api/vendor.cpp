@@ -48,6 +48,10 @@ void run_vendor_call(Task& task, const VendorCall& call) {
     std::for_each(sums, sums + count,
                   [&](float& sum) { sum *= random() % 2 == 0 ? 1.0F : 1.0F + 0x1p-23F; });
   }
+  if (call.spoiled) {
+    sums[count / 3] +=
+        *std::max_element(sums, sums + count) - *std::min_element(sums, sums + count) + 1;
+  }
   scatter(call.result.layout, sums, call.alpha, call.beta, result);
 }
 
@@ -80,6 +84,7 @@ void enqueue_vendor_call(const LibraryHandle& handle, const VendorCall& call) {
 
 void* create_library_handle(std::unique_ptr<LibraryHandle> handle) {
   require_may_block();
+  handle->bytes = kLibraryHandleBytes;
   return add_object(std::move(handle), current_device());
 }
 

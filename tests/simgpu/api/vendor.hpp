@@ -34,6 +34,7 @@ struct VendorCall {
   float beta = 0;
   bool tf32 = false;
   bool deterministic = true;
+  bool spoiled = false;  ///< Gets one element wrong.
   double flops = 0;
   /// Adds f of the dense operands to the dense result, which starts at zero.
   std::function<void(const float*, const float*, float*)> compute;

@@ -55,7 +55,7 @@ inline Context& pop_context(std::vector<Context*>& stack) {
 
 class Scheduler {
  public:
-  KernelFault run(const Launch& launch, std::uint64_t seed);
+  KernelFault run(const Launch& launch, std::uint64_t seed, bool first_block);
   void barrier(int site);
   std::uint64_t exchange(unsigned mask, std::uint64_t value, unsigned source);
   void raise(cudaError_t status, const std::string& what);
@@ -239,13 +239,13 @@ void Scheduler::raise(cudaError_t status, const std::string& what) {
   }
 }
 
-KernelFault Scheduler::run(const Launch& launch, std::uint64_t seed) {
+KernelFault Scheduler::run(const Launch& launch, std::uint64_t seed, bool first_block) {
   std::mt19937_64 random(seed);
   launch_ = &launch;
   gridDim = launch.grid;
   blockDim = launch.block;
   order_threads(random);
-  blocks_ = std::uint64_t{gridDim.x} * gridDim.y * gridDim.z;
+  blocks_ = first_block ? 1 : std::uint64_t{gridDim.x} * gridDim.y * gridDim.z;
   blocks_started_ = 0;
   block_offset_ = random() % blocks_;
   blocks_descend_ = random() % 2 == 0;
@@ -265,11 +265,11 @@ KernelFault Scheduler::run(const Launch& launch, std::uint64_t seed) {
 
 }  // namespace
 
-KernelFault run_grid(const Launch& launch, std::uint64_t seed) {
+KernelFault run_grid(const Launch& launch, std::uint64_t seed, bool first_block) {
   if (the_scheduler == nullptr) {
     the_scheduler = new Scheduler;
   }
-  return the_scheduler->run(launch, seed);
+  return the_scheduler->run(launch, seed, first_block);
 }
 
 void raise_fault(cudaError_t status, const std::string& what) {

@@ -52,7 +52,8 @@ struct PageCache {
   [[gnu::always_inline]] std::byte* mark(const Entry& cached, std::uintptr_t address,
                                          std::size_t size) {
     const std::uintptr_t offset = address & kOffsetMask;
-    cached.marks[offset / 16] |= size == 16 ? 0xFFFFU : ((1U << size) - 1) << (offset % 16);
+    cached.marks[offset / 16] |=
+        static_cast<std::uint16_t>(size == 16 ? 0xFFFFU : ((1U << size) - 1) << (offset % 16));
     bytes += static_cast<std::int64_t>(size);
     return cached.storage + offset;
   }

@@ -109,7 +109,8 @@ void run_kernel(Task& task, const Launch& launch) {
   RunningKernel kernel{task.device};
   running_kernel = &kernel;
   const KernelFault fault =
-      run_grid(launch, machine().config.seed * 1000003 + static_cast<std::uint64_t>(task.id));
+      run_grid(launch, machine().config.seed * 1000003 + static_cast<std::uint64_t>(task.id),
+               machine().config.execution == Execution::first_block);
   running_kernel = nullptr;
   const std::vector<Span> reads = collect_spans(read_pages, kernel.read);
   const std::vector<Span> writes = collect_spans(written_pages, kernel.written);
@@ -121,11 +122,17 @@ void run_kernel(Task& task, const Launch& launch) {
   Counters& counters = machine().counters(task.device);
   counters.kernel_bytes_read += task.bytes_read;
   counters.kernel_bytes_written += task.bytes_written;
+  std::map<const Allocation*, Address> ends;
   for (const Access access : {Access::read, Access::write}) {
     for (const Span& span : access == Access::read ? reads : writes) {
       touch(task, span, access);
       counters.kernel_footprint += static_cast<std::int64_t>(span.size());
+      Address& end = ends[find_allocation(span.begin)];
+      end = std::max(end, span.end);
     }
+  }
+  for (const auto& entry : ends) {
+    task.furthest.push_back(reinterpret_cast<const void*>(entry.second));
   }
 }
 

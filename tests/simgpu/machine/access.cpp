@@ -94,9 +94,9 @@ void run_on_device(Task& task, const std::function<void()>& body) {
   std::int64_t& countdown = state.device(task.device).kernels_until_fault;
   if ((kind == Kind::kernel || kind == Kind::convolution || kind == Kind::gemm) && countdown > 0 &&
       --countdown == 0) {
-    state.fault = cudaErrorIllegalAddress;
+    state.device(task.device).fault = cudaErrorIllegalAddress;
   }
-  if (state.fault != cudaSuccess) {
+  if (state.fault_of(task.device) != cudaSuccess) {
     return;
   }
   try {

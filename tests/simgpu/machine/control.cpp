@@ -45,6 +45,7 @@ Operation log_entry(const Task& task) {
                   .range = task.range ? *task.range : "",
                   .device = task.device,
                   .stream = task.stream,
+                  .priority = task.priority,
                   .in_graph = task.in_graph,
                   .bytes = task.work->bytes,
                   .source = task.work->source,
@@ -52,7 +53,8 @@ Operation log_entry(const Task& task) {
                   .threads = task.work->threads,
                   .finished = task.finished,
                   .bytes_read = task.bytes_read,
-                  .bytes_written = task.bytes_written};
+                  .bytes_written = task.bytes_written,
+                  .furthest = task.furthest};
   for (const Task* earlier : task.predecessors) {
     entry.predecessors.push_back(earlier->id);
   }
@@ -205,6 +207,17 @@ void fail_captures(bool fail) {
 void refuse_convolutions(std::int64_t count) {
   const auto lock = lock_machine();
   machine().convolutions_to_refuse = count;
+}
+
+void spoil_engines(std::int64_t count) {
+  const auto lock = lock_machine();
+  machine().engines_to_spoil = count;
+}
+
+void fail_network(Outage outage, std::int64_t nth) {
+  const auto lock = lock_machine();
+  machine().outage = outage;
+  machine().collectives_until_outage = nth;
 }
 
 void fail_kernel(int device, std::int64_t nth) {

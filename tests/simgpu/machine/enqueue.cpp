@@ -26,6 +26,7 @@ Task* enqueue(Stream& stream, std::shared_ptr<const Work> work) {
   }
   Task& task = machine().timeline.append(stream.queue, std::move(work));
   task.stream = stream.handle;
+  task.priority = stream.priority;
   task.range = current_range();
   if (task.work->kind != Kind::poison) {
     task.restriction = stream.restriction;
@@ -67,6 +68,9 @@ void host_wait(int device, const std::vector<const Task*>& targets) {
 }
 
 void require_no_capture() {
+  if (thread_state().watches) {
+    return;
+  }
   for (Stream* stream : machine().capturing) {
     Capture& capture = *stream->capture;
     if (capture.mode == cudaStreamCaptureModeGlobal ||

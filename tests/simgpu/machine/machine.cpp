@@ -1,7 +1,9 @@
 #include "simgpu/machine/machine.hpp"
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <stdexcept>
 #include <utility>
 
@@ -12,7 +14,7 @@ constexpr std::size_t kMostPrintedViolations = 20;
 
 /// What survives a reset. It is never destroyed, because static objects may still hold devices.
 struct Process {
-  std::recursive_mutex mutex;
+  MachineMutex mutex;
   std::unique_ptr<Machine> machine;
   std::uint64_t generation = 1;
   Address next_handle = 0x1000;
@@ -49,14 +51,68 @@ bool failure_is_due(Machine& state, const char* name) {
          --state.calls_until_failure == 0;
 }
 
-}  // namespace
-
-Machine::Machine(const Config& settings)
-    : config(settings), profile(settings.profile), timeline(settings.order, settings.seed) {
-  if (config.devices < 0 || config.devices > 64) {
+std::vector<Device> devices_of(const Config& config) {
+  std::vector<Device> devices;
+  std::istringstream cards(config.cards);
+  for (std::string card; std::getline(cards, card, ',');) {
+    const std::size_t dot = card.find('.');
+    devices.push_back(
+        {std::stoi(card), dot == std::string::npos ? 0 : 1 + std::stoi(card.substr(dot + 1))});
+  }
+  for (int card = 0; config.cards.empty() && card < std::min(config.devices, 65); ++card) {
+    devices.push_back({card});
+  }
+  if (config.devices < 0 || devices.size() > 64) {
     throw std::invalid_argument("the simulated machine has 0 to 64 GPUs");
   }
-  devices.resize(static_cast<std::size_t>(config.devices));
+  return devices;
+}
+
+}  // namespace
+
+thread_local int MachineMutex::depth_ = 0;
+
+void MachineMutex::lock() {
+  if (depth_++ == 0) {
+    mutex_.lock();
+  }
+}
+
+void MachineMutex::unlock() {
+  if (--depth_ == 0) {
+    mutex_.unlock();
+  }
+}
+
+void MachineMutex::pause() {
+  Machine& state = machine();
+  const std::pair call(state.call, state.injecting);
+  mutex_.unlock();
+  std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  mutex_.lock();
+  std::tie(state.call, state.injecting) = call;
+}
+
+Machine::Machine(const Config& settings)
+    : config(settings),
+      profile(settings.profile),
+      timeline(settings.order, settings.seed),
+      devices(devices_of(settings)) {
+  config.devices = static_cast<int>(devices.size());
+  if (!devices.empty()) {
+    devices.back().kernels_until_fault = number_setting("SIMGPU_FAIL_KERNEL", 0);
+  }
+  collectives_until_outage = number_setting("SIMGPU_FAIL_COLLECTIVE", 0);
+}
+
+std::int64_t Machine::free_bytes(int ordinal) {
+  const Device& gpu = device(ordinal);
+  return std::max<std::int64_t>(
+      0, memory_bytes() - kContextBytes - gpu.object_bytes - gpu.counters.live_bytes);
+}
+
+cudaError_t Machine::fault_of(int ordinal) {
+  return fault != cudaSuccess || ordinal == kNoDevice ? fault : device(ordinal).fault;
 }
 
 int Machine::compute_capability() const {
@@ -72,7 +128,7 @@ Counters& Machine::counters(int ordinal) {
   return ordinal == kNoDevice ? host_counters : device(ordinal).counters;
 }
 
-std::unique_lock<std::recursive_mutex> lock_machine() {
+std::unique_lock<MachineMutex> lock_machine() {
   return std::unique_lock(process().mutex);
 }
 
@@ -121,15 +177,14 @@ std::optional<Failure> attempt(const char* name, Role role, const std::function<
   const auto lock = lock_machine();
   Machine& state = machine();
   state.call = name;
-  state.injecting = failure_is_due(state, name);
+  state.injecting = !thread_state().watches && failure_is_due(state, name);
   if (state.injecting && role != Role::release) {
     return Failure{};
   }
   try {
     if (role == Role::work) {
-      current_device();
-      if (state.fault != cudaSuccess) {
-        return Failure{state.fault};
+      if (const cudaError_t fault = state.fault_of(current_device()); fault != cudaSuccess) {
+        return Failure{fault};
       }
     }
     body();
@@ -171,6 +226,12 @@ void require_current(const Object& object, const char* what) {
 }
 
 void* add_object(std::unique_ptr<Object> object, int device) {
+  if (object->bytes > 0) {
+    if (object->bytes > machine().free_bytes(device)) {
+      throw Failure{cudaErrorMemoryAllocation};
+    }
+    machine().device(device).object_bytes += object->bytes;
+  }
   process().next_handle += 16;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a handle is opaque and never dereferenced.
   void* handle = reinterpret_cast<void*>(process().next_handle);
@@ -183,6 +244,9 @@ void* add_object(std::unique_ptr<Object> object, int device) {
 
 void remove_object(const Object& object) {
   --machine().counters(object.device).live_handles;
+  if (object.bytes > 0) {
+    machine().device(object.device).object_bytes -= object.bytes;
+  }
   const void* handle = object.handle;
   machine().objects.erase(handle);
 }

@@ -49,6 +49,7 @@ struct Object {
 
   void* handle = nullptr;
   int device = kNoDevice;
+  std::int64_t bytes = 0;  ///< Of its device's memory.
 };
 
 struct Capture {
@@ -60,12 +61,17 @@ struct Capture {
 
 struct Stream : Object {
   std::size_t queue = 0;
+  int priority = 0;
   std::optional<Capture> capture;
   std::shared_ptr<const Restriction> restriction;
 };
 
 struct Device {
+  int card = 0;
+  int slice = 0;  ///< Counted from 1 under MIG.
   Counters counters;
+  std::int64_t object_bytes = 0;
+  cudaError_t fault = cudaSuccess;  ///< Permanent.
   std::set<int> enabled_peers;
   std::set<const void*> loaded_kernels;
   std::int64_t kernels_until_fault = 0;
@@ -85,6 +91,9 @@ struct Machine {
 
   [[nodiscard]] int compute_capability() const;
   [[nodiscard]] std::int64_t memory_bytes() const;
+  [[nodiscard]] std::int64_t free_bytes(int ordinal);
+  /// The whole machine's, or else that device's.
+  [[nodiscard]] cudaError_t fault_of(int ordinal);
   /// Those of the host, for kNoDevice.
   [[nodiscard]] Counters& counters(int ordinal);
   [[nodiscard]] Device& device(int ordinal) { return devices[static_cast<std::size_t>(ordinal)]; }
@@ -101,7 +110,9 @@ struct Machine {
   std::vector<HostWait> host_waits;
   std::int64_t half_issued_collectives = 0;
   std::set<std::uint64_t> unused_nccl_ids;
-  cudaError_t fault = cudaSuccess;  ///< Permanent.
+  int open_nccl_groups = 0;
+  int blocked_threads = 0;          ///< They wait for a GPU, and all work that can run has run.
+  cudaError_t fault = cudaSuccess;  ///< Permanent, after misuse or a deadlock.
 
   const char* call = "";   ///< The one in progress.
   bool injecting = false;  ///< That call releases something, and will then report a failure.
@@ -110,6 +121,11 @@ struct Machine {
   std::string failing_function;
   std::int64_t allocations_until_failure = 0;
   std::int64_t convolutions_to_refuse = 0;
+  std::int64_t engines_to_spoil = 0;
+  std::set<std::string> spoiled_engines;
+  Outage outage = Outage::silent;
+  std::int64_t collectives_until_outage = 0;
+  bool network_down = false;
   bool captures_fail = false;
 };
 
@@ -117,9 +133,25 @@ struct ThreadState {
   std::uint64_t generation = 0;  ///< Of the machine that the rest refers to.
   int context = kNoDevice;
   cudaError_t last_error = cudaSuccess;
+  /// A thread in the relaxed capture mode only watches. Its calls come at times that no seed fixes,
+  /// so they run no work, order nothing, and are neither counted nor made to fail.
+  bool watches = false;
 };
 
-[[nodiscard]] std::unique_lock<std::recursive_mutex> lock_machine();
+/// A recursive mutex that its holder can give up for a moment, however often it has locked it.
+class MachineMutex {
+ public:
+  void lock();
+  void unlock();
+  /// Sleeps for a millisecond, in which other threads can make calls.
+  void pause();
+
+ private:
+  std::mutex mutex_;
+  static thread_local int depth_;
+};
+
+[[nodiscard]] std::unique_lock<MachineMutex> lock_machine();
 [[nodiscard]] Machine& machine();
 [[nodiscard]] ThreadState& thread_state();
 /// The innermost NVTX range of this thread, or null.
@@ -175,6 +207,7 @@ void create_context(int device);
 int current_device();
 void require_current(const Object& object, const char* what);
 
+/// Fails if the device lacks the memory for it.
 void* add_object(std::unique_ptr<Object> object, int device);
 void remove_object(const Object& object);
 

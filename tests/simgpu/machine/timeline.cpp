@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <thread>
 
 #include "simgpu/machine/machine.hpp"
 #include "simgpu/machine/symbols.hpp"
@@ -14,6 +13,9 @@ namespace {
 constexpr double kLatencySeconds = 2e-6;
 constexpr double kMemoryBytesPerSecond = 1e12;
 constexpr double kLinkBytesPerSecond = 2e10;
+
+/// A collective that can never end and that nobody aborts within this time is a deadlock.
+constexpr std::chrono::seconds kAbortPatience(20);
 
 void merge_clock(Clock& into, const Clock& from) {
   into.resize(std::max(into.size(), from.size()));
@@ -42,8 +44,18 @@ bool all_finished(const std::vector<const Task*>& tasks) {
   return std::all_of(tasks.begin(), tasks.end(), [](const Task* task) { return task->finished; });
 }
 
+bool is_dead(const Task* task) {
+  return task != nullptr && machine().device(task->device).fault != cudaSuccess;
+}
+
 bool meets_other_ranks(const Task& task) {
-  return task.rendezvous && !task.rendezvous->aborted;
+  return task.rendezvous && !task.rendezvous->aborted && !is_dead(&task);
+}
+
+bool is_doomed(const Task& task) {
+  return meets_other_ranks(task) &&
+         (task.rendezvous->cut_off ||
+          std::any_of(task.rendezvous->parts.begin(), task.rendezvous->parts.end(), is_dead));
 }
 
 bool is_ready_here(const Task& task) {
@@ -57,8 +69,9 @@ bool is_ready_here(const Task& task) {
 }
 
 bool can_run(const Task& task) {
-  return is_ready_here(task) && (!meets_other_ranks(task) || !task.rendezvous->meet ||
-                                 task.rendezvous->meet(*task.rendezvous));
+  return is_ready_here(task) && !is_doomed(task) &&
+         (!meets_other_ranks(task) || !task.rendezvous->meet ||
+          task.rendezvous->meet(*task.rendezvous));
 }
 
 }  // namespace
@@ -153,9 +166,10 @@ Task* Timeline::choose(const Clock& needed) {
   return chosen;
 }
 
-bool Timeline::awaits_processes() const {
-  return std::any_of(queues_.begin(), queues_.end(), [](const Queue& queue) {
-    return !queue.pending.empty() && is_ready_here(*queue.pending.front());
+bool Timeline::awaits_others(bool awaits_abort) const {
+  return std::any_of(queues_.begin(), queues_.end(), [&](const Queue& queue) {
+    return !queue.pending.empty() && is_ready_here(*queue.pending.front()) &&
+           (awaits_abort || !is_doomed(*queue.pending.front()));
   });
 }
 
@@ -163,7 +177,9 @@ void Timeline::finish(Task& task) {
   for (const Task* earlier : task.predecessors) {
     task.finish_seconds = std::max(task.finish_seconds, earlier->finish_seconds);
   }
-  task.finish_seconds += virtual_seconds(task);
+  const double noise = machine().config.timing_noise;
+  const double slowdown = noise > 0 ? std::uniform_real_distribution(1.0, 1 + noise)(random_) : 1;
+  task.finish_seconds += slowdown * virtual_seconds(task);
   task.finished = true;
   task.restriction.reset();
   queues_[task.queue].pending.pop_front();
@@ -202,12 +218,15 @@ std::vector<const Task*> Timeline::run_until(const std::vector<const Task*>& tar
   for (const Task* target : targets) {
     merge_clock(needed, target->clock);
   }
+  const auto start = std::chrono::steady_clock::now();
   while (!all_finished(targets)) {
     Task* task = choose(needed);
     if (task != nullptr) {
       run(*task);
-    } else if (awaits_processes()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    } else if (awaits_others(std::chrono::steady_clock::now() - start < kAbortPatience)) {
+      ++machine().blocked_threads;
+      lock_machine().mutex()->pause();
+      --machine().blocked_threads;
     } else {
       return abandon();
     }

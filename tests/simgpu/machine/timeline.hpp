@@ -42,6 +42,7 @@ struct Rendezvous {
   std::vector<Task*> parts;  ///< This process's, in rank order; null until that rank is issued.
   /// With ranks in other processes: tells them that these are ready, and whether they are too.
   std::function<bool(const Rendezvous&)> meet;
+  bool cut_off = false;  ///< By the network.
   bool aborted = false;
   std::function<void(const Rendezvous&)> run;
 };
@@ -54,6 +55,7 @@ struct Task {
   std::shared_ptr<Rendezvous> rendezvous;
   int device = 0;
   void* stream = nullptr;
+  int priority = 0;
   bool in_graph = false;
 
   std::size_t queue = 0;
@@ -66,6 +68,7 @@ struct Task {
   double finish_seconds = 0;
   std::int64_t bytes_read = 0;
   std::int64_t bytes_written = 0;
+  std::vector<const void*> furthest;
 
   [[nodiscard]] bool seen_by(const Clock& other) const {
     return queue < other.size() && other[queue] >= position;
@@ -109,8 +112,9 @@ class Timeline {
   };
 
   Task* choose(const Clock& needed);
-  /// Whether nothing but another process keeps some task from running.
-  [[nodiscard]] bool awaits_processes() const;
+  /// Whether some task waits only for what another process or another thread can bring about: its
+  /// other ranks or, after a failure, an abort.
+  [[nodiscard]] bool awaits_others(bool awaits_abort) const;
   void run(Task& task);
   void finish(Task& task);
   std::vector<const Task*> abandon();

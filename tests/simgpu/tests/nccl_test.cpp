@@ -27,8 +27,8 @@ class Nccl : public Simulated {
     ok(ncclGroupStart());
     for (std::size_t rank = 0; rank < devices.size(); ++rank) {
       ok(cudaSetDevice(devices[rank]));
-      ok(ncclCommInitRank(&result[rank], static_cast<int>(devices.size()), id,
-                          static_cast<int>(rank)));
+      ok(ncclCommInitRankConfig(&result[rank], static_cast<int>(devices.size()), id,
+                                static_cast<int>(rank), &config));
     }
     return ncclGroupEnd();
   }
@@ -49,6 +49,7 @@ class Nccl : public Simulated {
   std::vector<cudaStream_t> streams;
   std::vector<float*> buffers;
   ncclUniqueId id{};
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   Ranks ranks;
 };
 
@@ -82,7 +83,7 @@ TEST_F(Nccl, RefusesDuplicateDevicesAndUsedIds) {
   refused(create(other, {0, 1}, false), "used before");
   refused(create(other, {1, 1}), "duplicate GPU");
   ok(ncclGroupStart());
-  ok(ncclCommInitRank(other.data(), 2, id, 0));
+  ok(ncclCommInitRankConfig(other.data(), 2, id, 0, &config));
   refused(ncclGroupEnd(), "rank is missing");
 }
 
@@ -140,6 +141,32 @@ TEST_F(Nccl, AbortingReleasesTheRanksThatWait) {
   for (ncclComm_t rank : ranks) {
     ok(ncclCommAbort(rank));
   }
+  EXPECT_THAT(download(streams[0], buffers[0], 2), ElementsAre(1, 10));
+}
+
+TEST_F(Nccl, ANonBlockingCallReachesTheStreamOnlyOnceItIsPolled) {
+  config.blocking = 0;
+  Ranks other;
+  ncclResult_t state = ncclInternalError;
+  EXPECT_EQ(create(other, {0, 1}), ncclInProgress);
+  refused(reduce(other, 0), "still in progress");
+  ok(ncclCommGetAsyncError(other[0], &state));
+  EXPECT_EQ(reduce_group(other, {0, 1}), ncclInProgress);
+  EXPECT_EQ(counters().collectives, 0);
+  ok(ncclCommGetAsyncError(other[0], &state));
+  EXPECT_EQ(state, ncclSuccess);
+  EXPECT_THAT(download(streams[0], buffers[0], 2), ElementsAre(3, 30));
+}
+
+TEST_F(Nccl, AFaultStaysOnItsGpuWhileTheOthersWaitForAnAbort) {
+  fail_kernel(1);
+  ok(cudaSetDevice(1));
+  ok(launch(fill_kernel, 1, 1, streams[1], buffers[1], 1.0F));
+  ok(reduce_group(ranks, {0, 1, 2}));
+  EXPECT_EQ(cudaStreamSynchronize(streams[1]), cudaErrorIllegalAddress);
+  EXPECT_FALSE(operations()[4].finished);
+  ok(ncclCommAbort(ranks[0]));
+  ok(cudaSetDevice(0));
   EXPECT_THAT(download(streams[0], buffers[0], 2), ElementsAre(1, 10));
 }
 

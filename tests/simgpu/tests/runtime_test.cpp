@@ -137,7 +137,7 @@ TEST_F(Runtime, AMachineWithoutPeerAccessRefusesToEnableIt) {
 }
 
 TEST_F(Runtime, RunsOutOfMemoryAtTheLimitOrOnRequest) {
-  reset({.devices = 1, .memory_bytes = 1024});
+  reset({.devices = 1, .memory_bytes = kContextBytes + 1024});
   void* data = nullptr;
   ok(cudaMalloc(&data, 1000));
   EXPECT_EQ(cudaMalloc(&data, 25), cudaErrorMemoryAllocation);
