@@ -75,6 +75,8 @@ void Registry::report(benchmark::State& state, const Measurement& measured) cons
   counters["samples"] = static_cast<double>(measured.seconds.size());
   if (settings_.tiny) {
     state.SetLabel(settings_.simulated ? "simulated" : "tiny");
+  } else if (measured.ceiling > 0 && measured.rate() > measured.ceiling) {
+    state.SetLabel("suspect: above its ceiling");
   }
 }
 

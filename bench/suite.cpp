@@ -126,6 +126,7 @@ bool run_benchmarks(const Settings& settings, const Devices& devices) {
 }  // namespace
 
 int run_suite(int argc, char** argv, const Harness& harness) {
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);  // As the program does.
   benchmark::Initialize(&argc, argv, print_help);
   try {
     const Settings settings = parse_settings({argv + 1, argv + argc}, harness.simulated);

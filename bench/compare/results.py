@@ -153,6 +153,8 @@ def judge(row: Row, records: Mapping[str, Record], rehearsal: bool) -> Result:
     result.target = row.target
     if result.ratio is not None and rehearsal:
         result.verdict = "rehearsed"
+    elif result.ratio is not None and row.measure in SHARES and result.ratio > 1:
+        result.verdict = "**suspect**: above its ceiling"
     elif result.ratio is not None and row.target is not None:
         less = row.measure in LESS_IS_BETTER
         met = result.ratio <= row.target if less else result.ratio >= row.target

@@ -107,7 +107,9 @@ struct LoaderOptions {
   Purpose purpose = Purpose::train;
   bool shuffle = true;  ///< Gives each epoch of training an order of its own.
   std::uint64_t seed = 0;
-  int workers = 1;   ///< Threads that read rows. Their number never changes the batches.
+  /// Threads that read rows. Their number never changes the batches. 0 takes the spare cores of
+  /// `devices`, or 1 if those are not given.
+  int workers = 0;
   int prefetch = 2;  ///< Batches that are read ahead, also into the next epoch.
   /// For training: reads and gives only these rows of each batch. Positions count whole batches.
   Shard shard{};
@@ -154,6 +156,8 @@ class Loader {
   /// what the data set threw, and the position moves past that batch. A batch of an evaluation
   /// has no rows if all were skipped.
   const Batch& next();
+  /// Whether `next` would return without waiting.
+  [[nodiscard]] bool ready() const;
   /// A range-for gives the rest of the current epoch, without batches that have no rows.
   Iterator begin() { return Iterator(*this); }
   static std::default_sentinel_t end() { return {}; }

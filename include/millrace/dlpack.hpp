@@ -48,7 +48,7 @@ inline Shape dense_strides(const Shape& shape) {
 }
 
 template <typename Managed>
-Managed* export_dlpack(TensorView view, Shape strides) {
+Managed* export_dlpack(TensorView view, Shape strides, [[maybe_unused]] bool read_only) {
   struct Holder {
     TensorView view;
     Shape strides;
@@ -57,6 +57,7 @@ Managed* export_dlpack(TensorView view, Shape strides) {
   auto* holder = new Holder{std::move(view), std::move(strides)};
   if constexpr (requires { holder->managed.version; }) {
     holder->managed.version = {1, 0};
+    holder->managed.flags = read_only ? 1 : 0;  // DLPACK_FLAG_BITMASK_READ_ONLY.
   }
   holder->managed.manager_ctx = holder;
   holder->managed.deleter = [](Managed* self) { delete static_cast<Holder*>(self->manager_ctx); };
@@ -132,10 +133,12 @@ template <typename Managed>
 
 // Whoever receives one of the results below calls its deleter.
 
-/// Shares the view's `owner`, if it has one. The receiver must not write to it.
+/// Shares the view's `owner`, if it has one. The receiver must not write to it, and a
+/// DLManagedTensorVersioned says so in its flags.
 template <typename Managed = DLManagedTensor>
 [[nodiscard]] Managed* to_dlpack(const TensorView& view) {
-  return detail::export_dlpack<Managed>(view, detail::dense_strides(view.shape));
+  return detail::export_dlpack<Managed>(view, detail::dense_strides(view.shape),
+                                        /*read_only=*/true);
 }
 
 /// Owns the tensor.
@@ -144,7 +147,8 @@ template <typename Managed = DLManagedTensor>
   const auto owner = std::make_shared<const Tensor>(std::move(tensor));
   TensorView view = owner->view();
   view.owner = owner;
-  return to_dlpack<Managed>(view);
+  return detail::export_dlpack<Managed>(view, detail::dense_strides(view.shape),
+                                        /*read_only=*/false);
 }
 
 enum class ParameterPart : std::uint8_t { values, gradients };
@@ -161,7 +165,7 @@ template <typename Managed = DLManagedTensor>
   return detail::export_dlpack<Managed>(
       {data, DType::float32, parameter.shape, parameter.gpu < 0 ? Residence::host : Residence::gpu,
        parameter.gpu},
-      parameter.strides);
+      parameter.strides, /*read_only=*/false);
 }
 
 }  // namespace millrace

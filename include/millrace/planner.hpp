@@ -38,7 +38,9 @@ struct PassCosts {
 struct TuneOptions {
   bool choose_micro_batches = false;
   bool choose_schedule = false;
-  std::int64_t memory_limit = 0;  ///< Per device. 0 sets none.
+  /// Per device. With 0, what is chosen must fit the profile's GPUs and leave 3 GiB of each for the
+  /// driver, cuDNN, cuBLAS, NCCL and graphs.
+  std::int64_t memory_limit = 0;
 };
 
 struct Candidate {

@@ -29,9 +29,8 @@ struct ProcessOptions {
   /// A process that does not start, or that shows no sign of life, for this long fails the job.
   /// One that is merely busy does not.
   double timeout_seconds = 60;
-  /// Called once, on any thread, when the job fails. It should end the process: nothing else frees
-  /// a thread that waits for a GPU behind a collective. If it returns, the other waits throw
-  /// DeviceError, and MPI must not be used again.
+  /// Called once, on any thread, when the job fails. It may end the process. Otherwise calls that
+  /// wait for the other processes throw DeviceError, and MPI must not be used again.
   std::function<void(const ProcessFailure&)> on_failure{};
 };
 

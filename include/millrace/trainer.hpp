@@ -35,6 +35,8 @@ struct TrainerOptions {
   /// see `shard_of`. All make the same calls in the same order, except that any one may read
   /// results, `weights` and `timelines`, and that rank 0 alone evaluates and saves.
   Processes processes{};
+  /// Whether `on_warning` hears that a plan is in fp32 although its GPUs have a faster precision.
+  bool suggest_precision = true;
 };
 
 /// What a step will have computed. Reading a value waits for that step alone. It stays valid after

@@ -70,4 +70,25 @@ cudaError_t chunk_squares(const Queue& queue, std::int64_t chunk_count, const co
 cudaError_t sum(const Queue& queue, std::int64_t count, const double* values, double* total);
 cudaError_t update(const Queue& queue, const core::Update& args);
 
+// The rest serve the trial of cuDNN's engines, and are no primitives.
+
+/// A tensor of fewer than 2^31 elements, of which element (a, b, c, d) is
+/// scale * factors[0][a] * factors[1][b] * factors[2][c] * factors[3][d].
+struct Separable {
+  const float* factors[4] = {};  ///< In device memory.
+  unsigned sizes[4] = {};
+  float scale = 1;
+
+  [[nodiscard]] std::int64_t elements() const {
+    return std::int64_t{sizes[0]} * sizes[1] * sizes[2] * sizes[3];
+  }
+};
+
+cudaError_t fill_separable(const Queue& queue, const Separable& tensor, void* y);
+/// Uniform in [-1, 1).
+cudaError_t fill_noise(const Queue& queue, std::int64_t count, void* y);
+/// Sets *found to 1 if an element of y is NaN, or further than `tolerance` from the expected one.
+cudaError_t find_mismatch(const Queue& queue, const Separable& expected, const void* y,
+                          float tolerance, std::int32_t* found);
+
 }  // namespace millrace::cuda::kernels

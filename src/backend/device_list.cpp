@@ -4,6 +4,8 @@
 #include <cctype>
 #include <charconv>
 #include <fstream>
+#include <map>
+#include <set>
 #include <string_view>
 
 #include "core/text.hpp"
@@ -59,6 +61,43 @@ std::string model_name(const std::filesystem::path& information) {
   return "NVIDIA GPU";
 }
 
+using GpuLists = std::vector<std::vector<std::string>>;
+/// The process that takes each GPU.
+using GpuOwners = std::map<std::string, std::size_t>;
+
+/// Gives a process one more GPU: a free one, or else one whose owner can get another in its place.
+bool take_gpu(const GpuLists& seen, std::size_t process, GpuOwners& owners,
+              std::set<std::size_t>& asked) {
+  if (!asked.insert(process).second) {
+    return false;
+  }
+  for (const std::string& gpu : seen[process]) {
+    if (owners.emplace(gpu, process).second) {
+      return true;
+    }
+  }
+  for (const std::string& gpu : seen[process]) {
+    if (take_gpu(seen, owners.at(gpu), owners, asked)) {
+      owners[gpu] = process;
+      return true;
+    }
+  }
+  return false;
+}
+
+/// Empty if there are too few.
+GpuOwners take_gpus(const GpuLists& seen, std::size_t each) {
+  GpuOwners owners;
+  for (std::size_t process = 0; process < seen.size(); ++process) {
+    for (std::size_t taken = 0; !seen[process].empty() && taken < each; ++taken) {
+      if (std::set<std::size_t> asked; !take_gpu(seen, process, owners, asked)) {
+        return {};
+      }
+    }
+  }
+  return owners;
+}
+
 }  // namespace
 
 DeviceList parse_device_list(const std::string& text) {
@@ -107,23 +146,34 @@ std::string choose_devices(const std::vector<DeviceInfo>& gpus, int count,
   return list;
 }
 
-std::vector<DeviceInfo> own_gpus(const std::vector<DeviceInfo>& gpus, core::Place process) {
-  const auto usable = std::count_if(gpus.begin(), gpus.end(),
-                                    [](const DeviceInfo& gpu) { return gpu.problem.empty(); });
-  if (usable > 0 && usable < process.count) {
-    core::fail(
-        "{} processes share {} usable GPUs, and NCCL forbids two on one; start at most {} on this "
-        "host, or name each one's devices",
-        process.count, usable, usable);
-  }
-  std::vector<DeviceInfo> own;
-  std::int64_t seen = 0;
-  for (const DeviceInfo& gpu : gpus) {
-    if (!gpu.problem.empty() || seen++ / (usable / process.count) == process.index) {
-      own.push_back(gpu);
+GpuLists assign_gpus(const GpuLists& seen) {
+  GpuOwners owners;
+  for (std::size_t each = 1;; ++each) {
+    GpuOwners more = take_gpus(seen, each);
+    if (more.empty()) {
+      break;
     }
+    owners = std::move(more);
   }
-  return own;
+  GpuLists taken(seen.size());
+  for (const auto& [gpu, process] : owners) {
+    taken[process].push_back(gpu);
+  }
+  return taken;
+}
+
+std::vector<DeviceInfo> own_gpus(std::vector<DeviceInfo> gpus, const core::Locality& locality) {
+  const std::size_t others = std::erase_if(gpus, [&](const DeviceInfo& gpu) {
+    return gpu.problem.empty() &&
+           std::count(locality.gpus.begin(), locality.gpus.end(), gpu.uuid) == 0;
+  });
+  if (others > 0 && locality.gpus.empty()) {
+    core::fail(
+        "there are too few GPUs for each process to have its own, which NCCL needs (this host has "
+        "{} processes, and this one sees {} usable GPUs); start fewer, or let them see more GPUs",
+        locality.host.count, others);
+  }
+  return gpus;
 }
 
 std::vector<DeviceInfo> driver_gpus(const std::filesystem::path& folder,

@@ -39,15 +39,10 @@ class ExchangePeers final : public core::Peers {
   ProcessExchange exchange_;
 };
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 /// SLURM_NTASKS will not do: a batch script has it too, and what that runs without srun is alone.
 int launched_processes() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const std::string value = variable(name); !value.empty()) {
+    if (const std::string value = core::environment(name); !value.empty()) {
       return static_cast<int>(std::strtol(value.c_str(), nullptr, 10));
     }
   }
@@ -60,13 +55,31 @@ std::string host_identity() {
   ::gethostname(name.data(), name.size() - 1);
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return fmt::format("{} {} ", name.data(), boot);
+  return fmt::format("{}/{}/", name.data(), boot);
 }
 
-core::Place place_among_equals(core::Peers& peers, const std::string& key) {
-  const std::vector<std::string> keys = peers.gather(key);
-  return {static_cast<int>(std::count(keys.begin(), keys.begin() + peers.place().index, key)),
-          static_cast<int>(std::count(keys.begin(), keys.end(), key))};
+core::Place place_among_equals(const std::vector<std::string>& keys, int rank) {
+  return {static_cast<int>(std::count(keys.begin(), keys.begin() + rank, keys[rank])),
+          static_cast<int>(std::count(keys.begin(), keys.end(), keys[rank]))};
+}
+
+/// GPUs go by their UUIDs, because launchers hide and renumber them in ways that no variable shows.
+void find_gpus(core::Peers& peers, core::Locality& locality) {
+  std::string usable;
+  for (const DeviceInfo& gpu : cuda::describe()) {
+    usable += gpu.problem.empty() ? gpu.uuid + " " : "";
+  }
+  const std::vector<std::string> lists = peers.gather(usable);
+  const std::vector<std::string> settings =
+      peers.gather(locality.host_name + core::environment("CUDA_VISIBLE_DEVICES"));
+  const int own = peers.place().index;
+  std::vector<std::vector<std::string>> seen;
+  for (std::size_t rank = 0; rank < lists.size(); ++rank) {
+    seen.push_back(core::words_of(lists[rank]));
+    // If the variable does not explain why they see other GPUs, a cgroup or a container must.
+    locality.gpus_isolated |= settings[rank] == settings[own] && lists[rank] != usable;
+  }
+  locality.gpus = backend::assign_gpus(seen)[own];
 }
 
 core::Locality find_locality(core::Peers& peers) {
@@ -75,21 +88,24 @@ core::Locality find_locality(core::Peers& peers) {
   for (const int core : cpu::allowed_cores()) {
     cores += fmt::format("{},", core);
   }
-  // Slurm can hide the other tasks' GPUs by cgroup, and every task then numbers its own from 0.
-  const std::string gpus = variable("SLURM_GPUS_PER_TASK").empty()
-                               ? variable("CUDA_VISIBLE_DEVICES")
-                               : fmt::format("of rank {}", peers.place().index);
-  return {place_among_equals(peers, host), place_among_equals(peers, host + cores),
-          place_among_equals(peers, host + gpus)};
+  const int rank = peers.place().index;
+  core::Locality locality{host, place_among_equals(peers.gather(host), rank),
+                          place_among_equals(peers.gather(host + cores), rank)};
+  find_gpus(peers, locality);
+  return locality;
+}
+
+void require_timeout(double seconds) {
+  constexpr double kLongest = 1e6;
+  const bool valid = seconds > 0 && seconds <= kLongest;
+  if (!valid) {
+    core::fail("the timeout cannot be {} seconds; give more than 0 and at most {}", seconds,
+               kLongest);
+  }
 }
 
 const ProcessOptions& checked_options(const ProcessOptions& options) {
-  constexpr double kLongest = 1e6;
-  const bool valid = options.timeout_seconds > 0 && options.timeout_seconds <= kLongest;
-  if (!valid) {
-    core::fail("the timeout cannot be {} seconds; give more than 0 and at most {}",
-               options.timeout_seconds, kLongest);
-  }
+  require_timeout(options.timeout_seconds);
   return options;
 }
 
@@ -116,7 +132,8 @@ Processes Processes::from_launcher(const ProcessOptions& options) {
   if (world.size() != launched) {
     core::fail(
         "the launcher started {} processes but MPI sees {}; use the mpirun of the MPI that this "
-        "was built with, or srun --mpi=pmix",
+        "was built with, or srun --mpi=pmix. To run alone inside a Slurm step, unset "
+        "SLURM_STEP_NUM_TASKS",
         launched, world.size());
   }
   return world;
@@ -135,22 +152,34 @@ int Processes::cores() const {
 }
 
 std::string Processes::default_devices(int count, const WarningHandler& on_warning) const {
-  return backend::choose_devices(backend::own_gpus(cuda::describe(), locality_of(*this).gpus),
-                                 count, on_warning);
+  const std::vector<DeviceInfo> gpus = cuda::describe();
+  return backend::choose_devices(peers_ ? backend::own_gpus(gpus, peers_->locality) : gpus, count,
+                                 on_warning);
 }
 
 Devices Processes::open_devices(const std::string& list, const DeviceOptions& options) const {
   const backend::DeviceList parsed = backend::parse_device_list(list);
+  require_timeout(options.timeout_seconds);
+  const core::Locality locality = locality_of(*this);
   const std::size_t bound = cpu::allowed_cores().size();
-  const bool on_gpus = parsed.kind == backend::DeviceKind::cuda;
   if (size() > 1 && bound < parsed.ordinals.size() && options.on_warning) {
     options.on_warning(fmt::format(
         "a process is bound to fewer cores ({}) than it has devices ({}); start it with mpirun "
         "--bind-to none or --map-by slot:PE={}, or with srun --cpus-per-task={}",
         bound, parsed.ordinals.size(), parsed.ordinals.size(), parsed.ordinals.size()));
   }
-  return Devices(on_gpus ? cuda::open(parsed.ordinals, options)
-                         : cpu::open_share(parsed.ordinals, options, locality_of(*this)));
+  if (parsed.kind == backend::DeviceKind::cpu) {
+    return Devices(cpu::open(parsed.ordinals, options, locality), std::clamp(cores() / 4, 1, 32));
+  }
+  if (locality.gpus_isolated && options.on_warning) {
+    options.on_warning(
+        "the processes on a host are cut off from each other's GPUs, so NCCL cannot use NVLink "
+        "between them and may fail to start; let all see all, as srun --gpus-per-node or "
+        "--gpu-bind=none does, and each still takes its own");
+  }
+  // One thread issues all work. Between processes, NCCL adds a busy one for each GPU.
+  const int issuing = 1 + (size() > 1 ? static_cast<int>(parsed.ordinals.size()) : 0);
+  return Devices(cuda::open(parsed.ordinals, options), std::max(cores() - issuing, 1));
 }
 
 }  // namespace millrace

@@ -3,7 +3,7 @@ find_package(CLI11 REQUIRED)
 # All but main, so that the tests can link the same code to the simulated GPU.
 millrace_library(millrace_cli
   SOURCES commands/bench.cpp commands/devices.cpp commands/eval.cpp commands/plan.cpp
-          commands/selftest.cpp commands/sweep.cpp commands/train.cpp console.cpp flags.cpp
+          commands/selftest.cpp commands/sweep.cpp commands/train.cpp console.cpp data_wait.cpp flags.cpp
           interrupt.cpp job.cpp parser.cpp placement.cpp profiling.cpp program.cpp report.cpp
           score.cpp steps.cpp study.cpp sweep_points.cpp text.cpp values.cpp weights_file.cpp
           workload.cpp

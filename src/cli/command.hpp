@@ -32,6 +32,7 @@ struct Command {
   std::vector<FlagGroup> groups;
   std::vector<std::string> examples;
   Report (*run)(const Request& request, Console& console);
+  bool spans_processes = false;  ///< Otherwise a launcher's rank 0 runs it alone.
 };
 
 // Each command's flags store into `request`.

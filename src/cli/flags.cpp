@@ -144,7 +144,7 @@ FlagGroup data_flags(Request& request) {
        switch_flag("--skip-unreadable", request.skip_unreadable,
                    "Warn of an image that cannot be read, and go on"),
        count_flag("--workers", request.workers,
-                  "Threads that read rows (default one for four cores, at most 32)")}};
+                  "Threads that read rows (default: the cores that the devices leave)")}};
 }
 
 FlagGroup pipeline_flags(Request& request) {
@@ -202,7 +202,7 @@ FlagGroup device_flags(Request& request) {
            switch_flag("--no-graphs", request.no_graphs, "Launch kernels without CUDA graphs"),
            switch_flag("--autotune", request.autotune, "Time cuDNN's engines and cache the choice"),
            switch_flag("--no-peer-access", request.no_peer_access,
-                       "Copy between GPUs through the host"),
+                       "Copy and all-reduce between GPUs through the host"),
            {"--workspace", "SIZE", "Scratch memory per device, such as 256MiB",
             [&request](const std::string& text) { request.workspace_bytes = parse_bytes(text); }}}};
 }

@@ -153,7 +153,8 @@ TrainerOptions trainer_options(const Request& request, std::int64_t steps, Conso
                          .autotune = request.autotune,
                          .autotune_cache = request.autotune ? autotune_cache_path(console) : "",
                          .on_warning = console.warning_handler(),
-                         .processes = request.processes};
+                         .processes = request.processes,
+                         .suggest_precision = false};  // fp32 is no default here.
   if (request.lr_schedule == "cosine") {
     options.rate_schedule = CosineRate{.steps = std::max<std::int64_t>(steps, 1)};
   }
@@ -190,28 +191,21 @@ Trainer make_trainer(Job& job, std::int64_t steps, Console& console, int traced_
 }
 
 int worker_count(const Job& job) {
-  return job.request.workers.value_or(std::clamp(job.placement.cores / 4, 1, 32));
+  return job.request.workers.value_or(job.placement.devices ? job.placement.devices->spare_cores()
+                                                            : 1);
 }
 
 LoaderOptions loader_options(const Job& job, Purpose purpose, Console& console) {
   const Request& request = job.request;
-  LoaderOptions options{
-      .batch = request.batch,
-      .purpose = purpose,
-      .shuffle = !request.no_shuffle,
-      .seed = request.seed,
-      .workers = worker_count(job),
-      .shard = purpose == Purpose::train ? shard_of(job.plan, request.processes) : Shard{},
-      .devices = job.placement.devices,
-      .skip_unreadable = request.skip_unreadable,
-      .on_warning = console.warning_handler()};
-  if (const int rank = request.processes.rank(); rank > 0) {
-    // Its console is silent, but no other rank meets the rows that it skips.
-    options.on_warning = [rank](const std::string& message) {
-      Console().warn(fmt::format("rank {}: {}", rank, message));
-    };
-  }
-  return options;
+  return {.batch = request.batch,
+          .purpose = purpose,
+          .shuffle = !request.no_shuffle,
+          .seed = request.seed,
+          .workers = worker_count(job),
+          .shard = purpose == Purpose::train ? shard_of(job.plan, request.processes) : Shard{},
+          .devices = job.placement.devices,
+          .skip_unreadable = request.skip_unreadable,
+          .on_warning = own_warnings(request, console)};
 }
 
 }  // namespace millrace::cli

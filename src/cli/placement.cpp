@@ -1,5 +1,8 @@
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <set>
+#include <thread>
 
 #include "cli/job.hpp"
 #include "cli/text.hpp"
@@ -68,6 +71,15 @@ void place_members(const Request& request, Placement& placement, Console& consol
   }
 }
 
+/// After a GPU's failure the library aborts and throws, but a broken driver can hang in either.
+void end_within(double seconds, const std::string& cause) {
+  std::thread([seconds, line = "millrace: " + cause + "\n"] {
+    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+    std::fputs(line.c_str(), stderr);
+    std::_Exit(1);
+  }).detach();
+}
+
 Precision best_precision(const std::vector<DeviceInfo>& devices) {
   const bool all_have_bf16 = std::all_of(devices.begin(), devices.end(), [](const auto& device) {
     return std::count(device.precisions.begin(), device.precisions.end(), Precision::bf16) > 0;
@@ -81,7 +93,9 @@ DeviceOptions device_options(const Request& request, Console& console) {
   return {.threads = request.threads,
           .pin_threads = request.pin_threads,
           .peer_access = !request.no_peer_access,
-          .on_warning = console.warning_handler()};
+          .on_warning = console.warning_handler(),
+          .timeout_seconds = request.timeout,
+          .on_failure = std::bind_front(end_within, request.timeout)};
 }
 
 int stages_of_cut(const Request& request) {

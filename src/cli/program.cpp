@@ -1,7 +1,9 @@
 #include "cli/program.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <new>
 #include <set>
 #include <system_error>
@@ -66,19 +68,13 @@ void require_writable_outputs(const Request& request) {
   }
 }
 
-/// Joins even after a wrong flag, so that the job reports it once.
-Parsed parse_and_join(int argc, const char* const* argv, const std::vector<Command>& commands,
-                      Request& request, Console& console) {
-  Parsed parsed;
-  try {
-    parsed = parse_arguments(argc, argv, commands);
-    request.flags = parsed.flags;
-  } catch (const InvalidArgument&) {
-    join_ranks(request, console);
-    throw;
+/// CUDA and NCCL read these once, and no other thread may be running while they are set.
+void set_vendor_variables(const Request& request) {
+  // A stage has up to six streams, and streams that share a hardware queue wait for each other.
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
+  if (request.no_peer_access) {
+    ::setenv("NCCL_P2P_DISABLE", "1", /*replace=*/1);
   }
-  join_ranks(request, console);
-  return parsed;
 }
 
 int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, Console& console) {
@@ -86,22 +82,37 @@ int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, 
                                       bench_command(request),   plan_command(request),
                                       sweep_command(request),   scaling_command(request),
                                       devices_command(request), selftest_command(request)};
-  const Parsed parsed = parse_and_join(argc, argv, commands, request, console);
-  const bool prints = request.processes.rank() == 0;
+  const bool joins = std::any_of(commands.begin(), commands.end(), [&](const Command& command) {
+    return command.spans_processes && argc > 1 && command.name == argv[1];
+  });
+  if (!joins && launched_rank() > 0) {
+    return 0;
+  }
+  Parsed parsed;
+  try {
+    parsed = parse_arguments(argc, argv, commands);
+    request.flags = parsed.flags;
+  } catch (const InvalidArgument&) {
+    if (joins) {
+      join_ranks(request, console);  // So that the job reports a wrong flag once.
+    }
+    throw;
+  }
   if (parsed.command == nullptr) {
-    print_result(prints ? parsed.text : "");
+    print_result(launched_rank() == 0 ? parsed.text : "");
     return 0;
   }
-  const std::optional<Request> own = own_part(*parsed.command, request, console);
-  if (!own) {
-    return 0;
+  set_vendor_variables(request);
+  if (joins) {
+    join_ranks(request, console);
   }
+  const bool prints = request.processes.rank() == 0;
   if (gpus == Gpus::simulated) {
     console.warn("the GPUs are simulated; their times say nothing about real ones");
   }
   require_writable_outputs(request);
   catch_interrupts();
-  Report report = parsed.command->run(*own, console);
+  Report report = parsed.command->run(request, console);
   stop_if_interrupted();
   if (prints) {
     print_result(request.json ? json_text(*parsed.command, report, gpus) : report.text);

@@ -45,9 +45,10 @@ FlagGroup process_flags(Request& request) {
     request.timeout = seconds;
   };
   return {
-      "Under mpirun or srun",
+      "Failures",
       {{"--timeout", "SECONDS",
-        "End the job when a rank is dead or missing for this long (default 60)", store_timeout}}};
+        "End the job when a rank is dead or missing, or NCCL is stuck, for this long (default 60)",
+        store_timeout}}};
 }
 
 void join_ranks(Request& request, Console& console) {
@@ -59,14 +60,23 @@ void join_ranks(Request& request, Console& console) {
   }
 }
 
-std::optional<Request> own_part(const Command& command, const Request& request, Console& console) {
-  if (request.processes.size() == 1 || command.name == "train" || command.name == "bench") {
-    return request;
+int launched_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}) {
+    if (const char* rank = std::getenv(name)) {
+      return static_cast<int>(std::strtol(rank, nullptr, 10));
+    }
   }
-  console.warn(fmt::format("`{}` does not span processes, so rank 0 runs it alone", command.name));
-  Request alone = request;
-  alone.processes = {};
-  return request.processes.rank() == 0 ? std::optional(alone) : std::nullopt;
+  return 0;
+}
+
+WarningHandler own_warnings(const Request& request, Console& console) {
+  const int rank = request.processes.rank();
+  if (rank == 0) {
+    return console.warning_handler();
+  }
+  return [rank](const std::string& message) {
+    Console().warn(fmt::format("rank {}: {}", rank, message));
+  };
 }
 
 void lead_ranks(const Job& job) {

@@ -119,6 +119,7 @@ Json device_json(const DeviceInfo& device) {
     json["precisions"].push_back(to_string(precision));
   }
   json["peers"] = device.peers;
+  json["uuid"] = device.uuid.empty() ? Json() : Json(device.uuid);
   json["problem"] = device.problem.empty() ? Json() : Json(device.problem);
   return json;
 }

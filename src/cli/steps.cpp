@@ -44,6 +44,11 @@ void Stepper::drain() {
   }
 }
 
+bool Stepper::is_idle() const {
+  return enqueued_.empty() || std::all_of(enqueued_.back().begin(), enqueued_.back().end(),
+                                          [](const StepResult& result) { return result.ready(); });
+}
+
 /// A step ends when its last model's does.
 void Stepper::record_oldest() {
   const std::vector<StepResult> ended = std::move(enqueued_.front());

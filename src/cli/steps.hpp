@@ -43,6 +43,8 @@ class Stepper {
   /// These two throw NumericError.
   void step(const Batch& batch);
   void drain();
+  /// Whether the devices have nothing left to do.
+  [[nodiscard]] bool is_idle() const;
   /// Leaves the time since `drain` out of the next step's.
   void restart_clock() { since_last_end_ = {}; }
 

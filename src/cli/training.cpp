@@ -81,7 +81,7 @@ void Training::run(const std::function<Json()>& score) {
 
 void Training::take_step() {
   try {
-    const Batch& batch = loader_.next();
+    const Batch& batch = data_wait_.next(loader_, stepper_);
     epochs_.push_back(position_.epoch);
     stepper_.step(batch);
   } catch (const DataError&) {

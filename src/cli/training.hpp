@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "cli/checkpointer.hpp"
+#include "cli/data_wait.hpp"
 #include "cli/run_log.hpp"
 #include "cli/steps.hpp"
 #include "cli/stop_vote.hpp"
@@ -35,7 +36,8 @@ class Training {
             },
             console),
         log_(job.request.log, console),
-        vote_(job.request.processes) {
+        vote_(job.request.processes),
+        data_wait_(job, console) {
     prepare();
   }
 
@@ -49,6 +51,7 @@ class Training {
 
   [[nodiscard]] std::int64_t resumed_steps() const { return resumed_steps_; }
   [[nodiscard]] const StepLog& log() const { return stepper_.log(); }
+  [[nodiscard]] double data_wait_seconds() const { return data_wait_.seconds(); }
   /// Under `--eval-every`, all that were logged, each with its `step`.
   [[nodiscard]] const Json& scores() const { return scores_; }
 
@@ -69,6 +72,7 @@ class Training {
   Checkpointer checkpointer_;
   RunLog log_;
   StopVote vote_;
+  DataWait data_wait_;
 
   std::int64_t step_ = resumed_steps_;  ///< The steps that are enqueued or done.
   LoaderPosition position_;             ///< After them.

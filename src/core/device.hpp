@@ -130,6 +130,8 @@ struct Traits {
   bool needs_warm_up = false;
   /// All devices of this kind allocate from the host's memory.
   bool host_memory = false;
+  /// Memory that must stay free, for graphs and for kernels that load at their first launch.
+  std::int64_t reserved_bytes = 0;
 };
 
 /// One GPU or one CPU device. Several entries of a device list may share it.

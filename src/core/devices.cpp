@@ -64,7 +64,7 @@ Devices Devices::slice(int first, int count) const {
     core::fail("{} devices from entry {} were asked of a list of {}; open more devices", count,
                first, size());
   }
-  return Devices({entries_.begin() + first, entries_.begin() + first + count});
+  return Devices({entries_.begin() + first, entries_.begin() + first + count}, spare_cores_);
 }
 
 }  // namespace millrace

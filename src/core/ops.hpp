@@ -1,10 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "core/primitives.hpp"
 
 namespace millrace::core {
+
+struct ConvEngine {
+  std::string name;
+  bool winograd = false;  ///< Its transforms cost a few digits.
+};
 
 /// The primitives of one stream, in one precision. Each call enqueues work and returns; none
 /// allocates device memory or waits, so all but `prepare_conv` can be captured in a graph.
@@ -23,6 +30,13 @@ class Ops {
   /// Chooses how to run a convolution pass. Called before that pass is first used; it may wait and
   /// allocate. Throws InvalidArgument if the device cannot run it within the workspace.
   virtual void prepare_conv(const ConvShape& shape, ConvPass pass) = 0;
+  /// For the self-test, on a device that has several engines for a convolution. Runs a prepared
+  /// pass with the next of them from now on, and returns it. Once all have had a turn it goes back
+  /// to the chosen one, and returns nothing.
+  virtual std::optional<ConvEngine> next_conv_engine(const ConvShape& /*shape*/,
+                                                     ConvPass /*pass*/) {
+    return std::nullopt;
+  }
   virtual void conv_forward(const ConvShape& shape, const void* x, const void* w, void* y) = 0;
   virtual void conv_input_gradient(const ConvShape& shape, const void* dy, const void* w,
                                    void* dx) = 0;

@@ -3,6 +3,8 @@
 // What the runtime and the backends need from the other processes of a job. Once the job has
 // failed, calls that wait throw DeviceError.
 
+#include <mutex>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -18,9 +20,34 @@ struct Place {
 
 /// What a process shares with the others on its host.
 struct Locality {
+  std::string host_name;  ///< Tells hosts apart even where they have one name.
   Place host;
-  Place cores;  ///< Among those with its affinity mask.
-  Place gpus;   ///< Among those that see its GPUs.
+  Place cores;                    ///< Among those with its affinity mask.
+  std::vector<std::string> gpus;  ///< The UUIDs of the GPUs that it takes by default.
+  /// Whether a cgroup or a container hides the GPUs of another process on the host from it.
+  bool gpus_isolated = false;
+};
+
+/// Which collectives the processes have entered. That tells a collective that has stalled from one
+/// that waits for a slow process. All processes issue theirs in one order, and so number them
+/// alike. Any thread may call it.
+class Arrivals {
+ public:
+  /// The number of the next collective.
+  [[nodiscard]] std::int64_t expect();
+  /// This process has entered it, or never will. It may be repeated.
+  void arrive(std::int64_t collective);
+  /// The first that this process has not entered.
+  [[nodiscard]] std::int64_t first_missing() const;
+  /// The least `first_missing` of all processes, as lately as it is known.
+  void set_first_missing_anywhere(std::int64_t collective);
+  [[nodiscard]] bool all_arrived(std::int64_t collective) const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::int64_t next_ = 0;
+  std::set<std::int64_t> missing_;
+  std::int64_t first_missing_anywhere_ = 0;
 };
 
 /// A line between all processes, on which exchanges have an order of their own.
@@ -43,11 +70,14 @@ class Peers : public Interface {
   /// All processes open channels in the same order. Null if only `all_gather` is to be had.
   [[nodiscard]] virtual std::unique_ptr<Channel> open_channel() { return nullptr; }
   virtual void abandon(const std::string& /*reason*/, int /*status*/) {}
+  /// Throws DeviceError if the job is known to have failed. Any thread may call it.
+  virtual void require_alive() {}
 
   /// `all_gather` for bytes of any length.
   [[nodiscard]] std::vector<std::string> gather(std::string_view own);
 
   Locality locality;
+  const std::shared_ptr<Arrivals> arrivals = std::make_shared<Arrivals>();
 };
 
 /// A short fingerprint of bytes, which notices accidents and is no defence against forgery.

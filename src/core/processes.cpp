@@ -117,6 +117,32 @@ std::vector<std::string> core::Peers::gather(std::string_view own) {
   return parts;
 }
 
+std::int64_t core::Arrivals::expect() {
+  const std::lock_guard lock(mutex_);
+  missing_.insert(next_);
+  return next_++;
+}
+
+void core::Arrivals::arrive(std::int64_t collective) {
+  const std::lock_guard lock(mutex_);
+  missing_.erase(collective);
+}
+
+std::int64_t core::Arrivals::first_missing() const {
+  const std::lock_guard lock(mutex_);
+  return missing_.empty() ? next_ : *missing_.begin();
+}
+
+void core::Arrivals::set_first_missing_anywhere(std::int64_t collective) {
+  const std::lock_guard lock(mutex_);
+  first_missing_anywhere_ = collective;
+}
+
+bool core::Arrivals::all_arrived(std::int64_t collective) const {
+  const std::lock_guard lock(mutex_);
+  return collective < first_missing_anywhere_;
+}
+
 void core::Digest::add(std::span<const std::byte> bytes) {
   std::uint64_t word = 0;
   state_ = random_bits(state_, bytes.size());

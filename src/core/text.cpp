@@ -1,6 +1,9 @@
 #include "core/text.hpp"
 
 #include <array>
+#include <cstdlib>
+#include <iterator>
+#include <sstream>
 
 namespace millrace::core {
 
@@ -24,6 +27,16 @@ std::string join(const std::vector<std::string>& words, std::size_t limit) {
     text += fmt::format(" and {} more", words.size() - limit);
   }
   return text;
+}
+
+std::vector<std::string> words_of(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
 }
 
 }  // namespace millrace::core

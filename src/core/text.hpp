@@ -24,4 +24,10 @@ std::string format_bytes(std::int64_t bytes);
 /// "a, b, c", or "a, b and 7 more" past `limit` entries.
 std::string join(const std::vector<std::string>& words, std::size_t limit = 12);
 
+/// The words of a text that white space separates.
+std::vector<std::string> words_of(const std::string& text);
+
+/// The value of an environment variable; empty if it is not set.
+std::string environment(const char* name);
+
 }  // namespace millrace::core

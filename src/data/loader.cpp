@@ -20,6 +20,10 @@ const Batch& Loader::next() {
   return prefetcher_->next();
 }
 
+bool Loader::ready() const {
+  return prefetcher_->ready();
+}
+
 std::int64_t Loader::batches_per_epoch() const {
   return prefetcher_->order().batches_per_epoch();
 }

@@ -19,8 +19,11 @@ constexpr std::int64_t kColumnAlignment = 256;
 /// Far from the small counters with which a data set draws from a row's key.
 constexpr std::uint64_t kSubstituteCounter = std::uint64_t{1} << 48U;
 
-const LoaderOptions& checked_threads(const LoaderOptions& options) {
+LoaderOptions checked_threads(LoaderOptions options) {
   constexpr int kLimit = 1024;
+  if (options.workers == 0) {
+    options.workers = options.devices ? std::min(options.devices->spare_cores(), kLimit) : 1;
+  }
   if (options.workers < 1 || options.workers > kLimit || options.prefetch < 1 ||
       options.prefetch > kLimit) {
     core::fail("a loader cannot have {} workers and prefetch {} batches; make each from 1 to {}",
@@ -53,7 +56,7 @@ Prefetcher::Prefetcher(std::shared_ptr<const Dataset> dataset, const LoaderOptio
     queue_.push_back(std::make_unique<Buffer>(Buffer{.memory = pool_.take()}));
   }
   seek({});
-  for (int i = 0; i < options.workers; ++i) {
+  for (int i = 0; i < options_.workers; ++i) {
     workers_.emplace_back([this](const std::stop_token& stop) { work(stop); });
   }
 }
@@ -91,6 +94,11 @@ const Batch* Prefetcher::next_in_epoch() {
     next();
   } while (batch_rows_ == 0 && position().row != 0);
   return batch_rows_ > 0 ? &batch_ : nullptr;
+}
+
+bool Prefetcher::ready() {
+  const std::lock_guard lock(mutex_);
+  return queue_.front()->finished == queue_.front()->rows;
 }
 
 void Prefetcher::seek(const LoaderPosition& position) {

@@ -28,6 +28,7 @@ class Prefetcher {
   const Batch& next();
   /// The next batch that has rows, or null if the epoch ends first.
   const Batch* next_in_epoch();
+  [[nodiscard]] bool ready();
   void seek(const LoaderPosition& position);
   [[nodiscard]] LoaderPosition position() const { return queue_.front()->start; }
   [[nodiscard]] const Order& order() const { return order_; }

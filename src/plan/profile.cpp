@@ -21,14 +21,15 @@ struct DataSheet {
   double memory;
   double peer;
   double host;
+  std::int64_t gibibytes;  ///< That a program can see, rounded down.
 };
 
 constexpr std::array<DataSheet, 5> kDataSheets{{
-    {"t4", "Tesla T4", {8.1, 0, 0}, 320, 16, 16},
-    {"a100", "A100 80 GB SXM", {19.5, 156, 312}, 2039, 300, 32},
-    {"rtx4090", "GeForce RTX 4090", {82.6, 82.6, 165}, 1008, 32, 32},
-    {"h100", "H100 SXM", {67, 495, 989}, 3350, 450, 64},
-    {"b200", "B200", {75, 1100, 2250}, 7700, 900, 64},
+    {"t4", "Tesla T4", {8.1, 0, 0}, 320, 16, 16, 14},
+    {"a100", "A100 80 GB SXM", {19.5, 156, 312}, 2039, 300, 32, 79},
+    {"rtx4090", "GeForce RTX 4090", {82.6, 82.6, 165}, 1008, 32, 32, 23},
+    {"h100", "H100 SXM", {67, 495, 989}, 3350, 450, 64, 79},
+    {"b200", "B200", {75, 1100, 2250}, 7700, 900, 64, 178},
 }};
 
 // Assumptions, not measurements.
@@ -94,7 +95,8 @@ Profile Profile::of_gpu(const std::string& name) {
                           .download = host,
                           .forward = peer,
                           .backward = peer,
-                          .local = {kCopyLatency, reached(sheet->memory) / 2}});
+                          .local = {kCopyLatency, reached(sheet->memory) / 2},
+                          .plannable_bytes = planning::plannable_bytes(sheet->gibibytes << 30)});
   planning::Roofline roofline{sheet->teraflops, kKernelLatency};
   for (double& flops : roofline.flops) {
     flops *= 1e12 * kShareOfPeakArithmetic;

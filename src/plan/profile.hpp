@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <optional>
@@ -28,8 +29,18 @@ struct DeviceProfile {
   /// device that was profiled alone has its link to the host.
   Link forward;
   Link backward;
-  Link local;  ///< Within the device.
+  Link local;                        ///< Within the device.
+  std::int64_t plannable_bytes = 0;  ///< Of a GPU's memory. 0 if it is unknown, or the host's.
 };
+
+/// What a plan leaves of a GPU's memory for the driver, cuDNN, cuBLAS, NCCL and graphs. It is an
+/// allowance, not a measurement.
+constexpr std::int64_t kReservedGpuBytes = std::int64_t{3} << 30;
+
+/// At least 1, so that it sets a limit.
+constexpr std::int64_t plannable_bytes(std::int64_t gpu_bytes) {
+  return std::max<std::int64_t>(gpu_bytes - kReservedGpuBytes, 1);
+}
 
 struct Roofline {
   std::array<double, 3> flops{};  ///< Per second, by Precision. 0 where it is missing.

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <numeric>
+#include <optional>
 
 #include "plan/emitter.hpp"
 #include "plan/lowering.hpp"
@@ -42,12 +44,52 @@ class ReplicaWalk {
     }
   }
 
+  /// A bucket of a stage's gradients.
+  struct Completed {
+    int stage = 0;
+    std::size_t bucket = 0;
+  };
+
   [[nodiscard]] bool done() const { return next_ == order_.size(); }
 
-  /// Emits the next action. If it was its stage's last, it is split where the buckets end, and the
-  /// stage is returned.
-  int advance(Emitter& emitter, const std::vector<std::vector<Bucket>>& buckets) {
-    const Action& action = order_[next_++];
+  /// Emits the next action. A stage's last action is split where its buckets end, and each call
+  /// emits one piece and returns the bucket that it completes.
+  std::optional<Completed> advance(Emitter& emitter,
+                                   const std::vector<std::vector<Bucket>>& buckets) {
+    const Action& action = order_[next_];
+    if (piece_ == 0) {
+      seat(action);
+    }
+    const Visit visit{replica_, action.stage, action.micro_batch,
+                      program_.rows[replica_][action.micro_batch],
+                      seats_[action.stage][action.micro_batch]};
+    const std::vector<Bucket>& own = buckets[action.stage];
+    if (action.kind == ActionKind::forward || unfinished_[action.stage] > 0 || own.empty()) {
+      action.kind == ActionKind::forward ? forward(emitter, visit)
+                                         : backward(emitter, visit, action.kind, {});
+      ++next_;
+      return std::nullopt;
+    }
+    const Completed completed{action.stage, piece_};
+    backward(emitter, visit, action.kind,
+             {piece_ == 0 ? 0 : own[piece_ - 1].end_step, own[piece_].end_step, piece_ == 0,
+              piece_ + 1 == own.size()});
+    piece_ = (piece_ + 1) % own.size();
+    next_ += piece_ == 0 ? 1 : 0;
+    return completed;
+  }
+
+ private:
+  /// Some steps of the phase that completes a stage's gradients. By default, all of them.
+  struct Piece {
+    int first_step = 0;
+    int end_step = kNone;
+    bool first = true;
+    bool last = true;
+  };
+
+  /// Takes and releases the action's slot and hold.
+  void seat(const Action& action) {
     Seat& seat = seats_[action.stage][action.micro_batch];
     // Empty holds are not handed out, because each would get graphs of its own.
     const bool has_holds = program_.training[action.stage].hold_bytes > 0;
@@ -56,12 +98,6 @@ class ReplicaWalk {
     } else if (has_holds && takes_hold(action.kind)) {
       seat.hold = holds_[action.stage].take();
     }
-    const Visit visit{replica_, action.stage, action.micro_batch,
-                      program_.rows[replica_][action.micro_batch], seat};
-    if (action.kind == ActionKind::forward) {
-      forward(emitter, visit);
-      return kNone;
-    }
     if (releases_slot(action.kind)) {
       slots_[action.stage].release(seat.slot);
       if (has_holds) {
@@ -69,15 +105,8 @@ class ReplicaWalk {
       }
       --unfinished_[action.stage];
     }
-    // A stage without weight-gradient steps completes its gradients in the backward phase even when
-    // that runs as an action of its own; its buckets then follow all its runs.
-    const bool last = unfinished_[action.stage] == 0;
-    const std::vector<Bucket> whole;
-    backward(emitter, visit, action.kind, last ? buckets[action.stage] : whole);
-    return last ? action.stage : kNone;
   }
 
- private:
   // An activation is copied just before its consumer is issued, and a gradient just after its
   // producer. At those points the micro-batch holds its slots on both stages.
   void forward(Emitter& emitter, const Visit& visit) const {
@@ -89,28 +118,25 @@ class ReplicaWalk {
     emitter.downloads(visit);
   }
 
-  void backward(Emitter& emitter, const Visit& visit, ActionKind kind,
-                const std::vector<Bucket>& buckets) const {
+  // A stage without weight-gradient steps completes its gradients in the backward phase, even when
+  // that ran as an earlier action. The pieces of its last action are then empty.
+  void backward(Emitter& emitter, const Visit& visit, ActionKind kind, const Piece& piece) const {
     const StageCode& code = program_.training[visit.stage];
-    const auto run = [&](Phase phase) {
-      if (buckets.empty() || phase != code.last_phase()) {
-        emitter.compute(visit, phase);
-        return;
-      }
-      int first = 0;
-      for (const Bucket& bucket : buckets) {
-        emitter.compute(visit, phase, first, bucket.end_step);
-        first = bucket.end_step;
-      }
-    };
+    const bool splits_backward = code.last_phase() == Phase::backward;
     if (kind != ActionKind::weight_gradient) {
-      run(Phase::backward);
-      for (const Transfer& transfer : code.sends) {
+      if (splits_backward) {
+        emitter.compute(visit, Phase::backward, piece.first_step, piece.end_step);
+      } else if (piece.first) {
+        emitter.compute(visit, Phase::backward);
+      }
+      for (std::size_t i = 0; (splits_backward ? piece.last : piece.first) && i < code.sends.size();
+           ++i) {
+        const Transfer& transfer = code.sends[i];
         emitter.transfer(visit, transfer, seats_[transfer.to_stage][visit.micro_batch]);
       }
     }
-    if (kind != ActionKind::input_gradient) {
-      run(Phase::weights);
+    if (kind != ActionKind::input_gradient && !splits_backward) {
+      emitter.compute(visit, Phase::weights, piece.first_step, piece.end_step);
     }
   }
 
@@ -118,6 +144,7 @@ class ReplicaWalk {
   int replica_;
   std::vector<Action> order_;
   std::size_t next_ = 0;
+  std::size_t piece_ = 0;    ///< Of the next action.
   std::vector<Pool> slots_;  ///< This and all that follow are per stage.
   std::vector<Pool> holds_;
   std::vector<std::vector<Seat>> seats_;
@@ -132,15 +159,17 @@ void emit_training(Program& program, SegmentKind kind,
   for (int replica = 0; replica < program.options.replicas; ++replica) {
     walks.emplace_back(program, replica);
   }
-  std::vector<int> finished(program.stages.size(), 0);
+  // A bucket is exchanged as soon as all replicas have completed it. Were it issued behind later
+  // pieces, it would wait for them whenever the two streams share a hardware queue.
+  std::map<std::pair<int, std::size_t>, int> replicas_done;
   const auto done = [](const ReplicaWalk& walk) { return walk.done(); };
   while (!std::all_of(walks.begin(), walks.end(), done)) {
     for (ReplicaWalk& walk : walks) {
-      const int stage = walk.done() ? kNone : walk.advance(emitter, buckets);
-      if (stage != kNone && ++finished[stage] == program.options.replicas) {
-        for (const Bucket& bucket : buckets[stage]) {
-          emitter.exchange(stage, Payload::bucket, bucket);
-        }
+      const auto completed = walk.done() ? std::nullopt : walk.advance(emitter, buckets);
+      if (completed &&
+          ++replicas_done[{completed->stage, completed->bucket}] == program.options.replicas) {
+        emitter.exchange(completed->stage, Payload::bucket,
+                         buckets[completed->stage][completed->bucket]);
       }
     }
   }

@@ -189,10 +189,23 @@ std::optional<Candidate> unpipelined(const Model& model, const PlanOptions& chos
   return all.empty() ? std::nullopt : std::optional(all.front());
 }
 
+/// What the smallest of the profile's GPUs leaves for a plan; 0 if that is not known.
+std::int64_t limit_of_gpus(const Profile& profile) {
+  std::int64_t least = profile.data().devices.front().plannable_bytes;
+  for (const planning::DeviceProfile& device : profile.data().devices) {
+    least = std::min(least, device.plannable_bytes);
+  }
+  return least;
+}
+
 }  // namespace
 
 Tuning tune(const Model& model, const PlanOptions& options, const Profile& profile,
-            const TuneOptions& tune_options) {
+            const TuneOptions& given) {
+  TuneOptions tune_options = given;
+  if (given.memory_limit == 0 && (given.choose_micro_batches || given.choose_schedule)) {
+    tune_options.memory_limit = limit_of_gpus(profile);
+  }
   if (tune_options.memory_limit < 0) {
     core::fail("the memory limit is {} bytes; give a positive one, or 0 for none",
                tune_options.memory_limit);
@@ -216,6 +229,13 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
                                         tune_options.memory_limit);
   }
   tuning.reasons = planning::explain(tuning, options, tune_options);
+  if (tune_options.memory_limit != given.memory_limit) {
+    tuning.reasons.push_back(
+        fmt::format("A device may hold {}, which leaves {} of each GPU for the driver, the "
+                    "libraries and graphs.",
+                    core::format_bytes(tune_options.memory_limit),
+                    core::format_bytes(planning::kReservedGpuBytes)));
+  }
   return tuning;
 }
 

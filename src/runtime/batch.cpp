@@ -55,7 +55,7 @@ Borrowed rows_in(const TensorView& field, const planning::Command& upload, std::
   const std::int64_t first = offset + upload.rows.first;
   return {static_cast<const std::byte*>(field.data) + first * row_bytes,
           std::min(upload.rows.count, field.shape[0] - first) * row_bytes,
-          field.residence == Residence::gpu ? field.gpu : -1};
+          field.residence == Residence::gpu ? field.gpu : -1, field.residence == Residence::host};
 }
 
 }  // namespace
@@ -108,19 +108,13 @@ Job upload_job(const nn::Network& network, const Batch& batch, std::int64_t offs
     return given ? &batch.at(node.name) : nullptr;
   };
   Job job;
-  job.fill = [=, &network](const planning::Command& upload, std::byte* host) {
-    std::int64_t copied = 0;
-    if (const TensorView* view = view_of(network.nodes[upload.node])) {
-      const Borrowed rows = rows_in(*view, upload, offset);
-      std::memcpy(host, rows.data, copied = rows.bytes);
-    }
-    std::memset(host + copied, 0, upload.reads[0].bytes() - copied);
+  job.fill = [](const planning::Command& upload, std::byte* host) {
+    std::memset(host, 0, upload.reads[0].bytes());
   };
   job.borrow = [=, &network](const planning::Command& upload) {
     const TensorView* view =
         upload.payload == planning::Payload::field ? view_of(network.nodes[upload.node]) : nullptr;
-    const bool in_place = view != nullptr && view->residence != Residence::host;
-    return in_place ? rows_in(*view, upload, offset) : Borrowed{};
+    return view != nullptr ? rows_in(*view, upload, offset) : Borrowed{};
   };
   for (const nn::Node& node : network.nodes) {
     const TensorView* view = view_of(node);

@@ -1,21 +1,18 @@
 #include "runtime/batch_ring.hpp"
 
-#include <cstring>
-
 #include "runtime/executor.hpp"
 
 namespace millrace::runtime {
 
 // With as many blocks as an executor has runs in flight, a free block means that every trainer can
 // take a step without waiting. So the host never waits for one while another could be fed.
-BatchRing::BatchRing(const nn::Network& network, std::int64_t rows,
-                     std::shared_ptr<core::Device> device)
-    : device_(std::move(device)), blocks_(kRunsInFlight) {
+BatchRing::BatchRing(const nn::Network& network, std::int64_t rows, Devices devices)
+    : devices_(std::move(devices)), blocks_(kRunsInFlight) {
   for (Block& block : blocks_) {
     for (const nn::Node& node : network.nodes) {
       if (node.is_field()) {
-        block.memory[node.name] = device_->allocate_pinned(rows * element_count(node.field.shape) *
-                                                           size_of(node.field.dtype));
+        block.memory[node.name] = devices_.entries()[0]->allocate_pinned(
+            rows * element_count(node.field.shape) * size_of(node.field.dtype));
       }
     }
   }
@@ -29,13 +26,15 @@ Batch BatchRing::stage(const Batch& batch) {
   }
   block.readers.clear();
   Batch staged;
+  std::vector<ParallelCopy::Part> parts;
   for (const auto& [name, memory] : block.memory) {
     TensorView& view = staged[name] = batch.at(name);
     if (view.residence == Residence::host) {
-      std::memcpy(memory.get(), view.data, view.bytes());
+      parts.push_back({memory.get(), static_cast<const std::byte*>(view.data), view.bytes()});
       view = {memory.get(), view.dtype, view.shape, Residence::pinned};
     }
   }
+  const ParallelCopy copy(parts, devices_.spare_cores());
   latest_ = oldest;
   return staged;
 }

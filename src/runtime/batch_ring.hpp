@@ -11,7 +11,7 @@ namespace millrace::runtime {
 /// destroyed first.
 class BatchRing {
  public:
-  BatchRing(const nn::Network& network, std::int64_t rows, std::shared_ptr<core::Device> device);
+  BatchRing(const nn::Network& network, std::int64_t rows, Devices devices);
 
   /// Waits for the steps that read the oldest block, and throws what they failed with. Then copies
   /// a checked batch's plain host memory there, and returns a batch that has none.
@@ -25,7 +25,7 @@ class BatchRing {
     std::vector<StepResult> readers;
   };
 
-  std::shared_ptr<core::Device> device_;
+  Devices devices_;
   std::vector<Block> blocks_;
   std::size_t latest_ = 0;
 };

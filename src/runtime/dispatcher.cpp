@@ -1,7 +1,5 @@
 #include "runtime/dispatcher.hpp"
 
-#include "core/text.hpp"
-
 namespace millrace::runtime {
 
 using planning::Command;
@@ -10,23 +8,6 @@ using planning::kNone;
 using planning::SegmentKind;
 using planning::Step;
 using planning::StepKind;
-
-void Dispatcher::prepare(SegmentKind segment, const Command& command) {
-  for (int index = command.first_step; index < command.end_step; ++index) {
-    const Step& step = program_.code(segment, command.stage).steps(command.phase)[index];
-    if (step.kind == StepKind::sum) {
-      continue;
-    }
-    const nn::Node& node = program_.network.nodes[step.node];
-    try {
-      node.layer->prepare(machine_.ops(command.device()), step.pass(), command.rows.count);
-    } catch (const InvalidArgument& error) {
-      core::fail("layer '{}' (stage {}, {}, micro-batches of {} rows): {}", node.name,
-                 command.stage, machine_.device(command.device()).info().name, command.rows.count,
-                 error.what());
-    }
-  }
-}
 
 bool Dispatcher::can_capture(SegmentKind segment, const Command& command) const {
   for (int index = command.first_step; index < command.end_step; ++index) {

@@ -13,8 +13,6 @@ class Dispatcher {
         optimizer_(optimizer),
         optimizer_states_(optimizer_states) {}
 
-  /// Lets each layer of the command choose how to run. An error names the layer.
-  void prepare(planning::SegmentKind segment, const planning::Command& command);
   /// Whether all the command's layers may run in a graph.
   [[nodiscard]] bool can_capture(planning::SegmentKind segment,
                                  const planning::Command& command) const;

@@ -39,6 +39,17 @@ const Optimizer& checked_optimizer(const Optimizer& optimizer, const TrainerOpti
   return optimizer;
 }
 
+void suggest_precision(const PlanOptions& planned, const DeviceInfo& device,
+                       const TrainerOptions& options) {
+  if (options.suggest_precision && options.on_warning && planned.precision == Precision::fp32 &&
+      std::count(device.precisions.begin(), device.precisions.end(), Precision::bf16) > 0) {
+    options.on_warning(fmt::format(
+        "the plan is in fp32, which leaves the tensor cores of {} unused and gets cuDNN's slowest "
+        "engines; set PlanOptions::precision to bf16, or to tf32 as PyTorch's convolutions do",
+        device.name));
+  }
+}
+
 bool has_labels_on_a_gpu(const Batch& batch) {
   return std::any_of(batch.begin(), batch.end(), [](const auto& entry) {
     return entry.second.residence == Residence::gpu && entry.second.dtype == DType::int64;
@@ -78,6 +89,7 @@ Engine::Engine(Plan plan, const Devices& devices, const Optimizer& optimizer,
           machine_,
           Launcher(machine_, Dispatcher(machine_, nn::kind_of(optimizer), state_count(optimizer)),
                    options_.graphs, options_.on_warning)) {
+  suggest_precision(program_.options, devices.info(0), options_);
   if (machine_.first_device().traits().needs_warm_up &&
       !program_.segment(SegmentKind::reduce).commands.empty()) {
     executor_.run(SegmentKind::reduce, {});  // Ranks connect at first use. The gradients are zero.

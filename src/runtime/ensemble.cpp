@@ -34,6 +34,7 @@ Ensemble::Ensemble(const Plan& plan, const Devices& devices, int members,
   }
   TrainerOptions own = options;
   for (int index = 0; index < members; ++index, ++own.seed) {
+    own.suggest_precision = options.suggest_precision && index == 0;
     const Devices group = devices.slice(index % (devices.size() / width) * width, width);
     const std::string owner =
         fmt::format("member {} (seed {}, on {}): ", index, own.seed, group.info(0).name);
@@ -44,8 +45,8 @@ Ensemble::Ensemble(const Plan& plan, const Devices& devices, int members,
     }
   }
   if (!plan.options().inference_only) {
-    ring_ = std::make_unique<runtime::BatchRing>(plan.program().network, plan.options().batch,
-                                                 devices.entries()[0]);
+    ring_ =
+        std::make_unique<runtime::BatchRing>(plan.program().network, plan.options().batch, devices);
   }
 }
 

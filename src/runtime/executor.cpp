@@ -94,7 +94,9 @@ Executor::Track Executor::make_track(SegmentKind segment) {
     if (command.kind != CommandKind::copy) {
       continue;
     }
-    if (command.writes[0].device == kHost) {
+    if (command.reads[0].device == kHost) {
+      track.uploads.push_back(position);
+    } else if (command.writes[0].device == kHost) {
       track.downloads.push_back(position);
     }
     if ((command.reads[0].device == kHost || command.writes[0].device == kHost) &&
@@ -181,6 +183,7 @@ void Executor::issue(SegmentKind segment, Block& block, const Job& job) {
     const std::chrono::duration<double> away = std::chrono::steady_clock::now() - caller_since_;
     observer_->begin(segment, job.step, away.count());
   }
+  ParallelCopy staging(pageable_uploads(segment, block, job), machine_.spare_cores());
   for (std::size_t position = 0; position < commands.size(); ++position) {
     const Command& command = commands[position];
     if (!machine_.portion().owns(command.device())) {
@@ -209,7 +212,8 @@ void Executor::issue(SegmentKind segment, Block& block, const Job& job) {
     } else if (block.mailbox && Mailbox::is_download(command)) {
       block.mailbox->deposit(position);
     } else if (command.kind == CommandKind::copy) {
-      copy(command, block.memory.get() + track.host_offsets[position], job);
+      std::byte* const host = block.memory.get() + track.host_offsets[position];
+      command.reads[0].device == kHost ? upload(command, host, job, staging) : copy(command, host);
     } else {
       launcher_.launch(segment, position);
     }
@@ -220,13 +224,25 @@ void Executor::issue(SegmentKind segment, Block& block, const Job& job) {
   }
 }
 
-void Executor::copy(const Command& command, std::byte* host, const Job& job) const {
+std::vector<ParallelCopy::Part> Executor::pageable_uploads(SegmentKind segment, const Block& block,
+                                                           const Job& job) const {
+  const Track& track = tracks_[static_cast<std::size_t>(segment)];
+  std::vector<ParallelCopy::Part> parts;
+  for (const std::size_t position : track.uploads) {
+    const Command& command = program_.segment(segment).commands[position];
+    if (const Borrowed source = job.borrow ? job.borrow(command) : Borrowed{}; source.pageable) {
+      parts.push_back(
+          {block.memory.get() + track.host_offsets[position], source.data, source.bytes});
+    }
+  }
+  return parts;
+}
+
+void Executor::copy(const Command& command, std::byte* host) const {
   const planning::Range& from = command.reads[0];
   const planning::Range& to = command.writes[0];
   core::Stream& stream = machine_.stream(command.stream);
-  if (from.device == kHost) {
-    upload(command, host, job);
-  } else if (to.device == kHost) {
+  if (to.device == kHost) {
     stream.download(host, machine_.at(from.device, from.begin), from.bytes());
   } else {
     stream.copy(machine_.device(to.device), machine_.at(to.device, to.begin),
@@ -234,12 +250,16 @@ void Executor::copy(const Command& command, std::byte* host, const Job& job) con
   }
 }
 
-void Executor::upload(const Command& command, std::byte* host, const Job& job) const {
+void Executor::upload(const Command& command, std::byte* host, const Job& job,
+                      ParallelCopy& staging) const {
   core::Stream& stream = machine_.stream(command.stream);
   const std::int64_t bytes = command.reads[0].bytes();
   std::byte* destination = machine_.at(command.writes[0].device, command.writes[0].begin);
   Borrowed source = job.borrow ? job.borrow(command) : Borrowed{};
-  if (source.data == nullptr) {
+  if (source.pageable) {
+    staging.await_next();
+    source.data = host;
+  } else if (source.data == nullptr) {
     job.fill(command, host);
     source = {host, bytes};
   }

@@ -7,17 +7,19 @@
 
 #include "runtime/launcher.hpp"
 #include "runtime/mailbox.hpp"
+#include "runtime/parallel_copy.hpp"
 
 namespace millrace::runtime {
 
 /// One run executes, one waits behind it, and the host fills a third.
 constexpr int kRunsInFlight = 3;
 
-/// A caller's pinned or GPU memory that holds the start of an upload. The rest of it is zeros.
+/// A caller's memory that holds the start of an upload. The rest of it is zeros.
 struct Borrowed {
   const std::byte* data = nullptr;
   std::int64_t bytes = 0;
   int gpu = -1;
+  bool pageable = false;  ///< Then it is copied to pinned memory while the run is issued.
 };
 
 /// The host's side of one run of a segment.
@@ -25,8 +27,8 @@ struct Job {
   std::int64_t step = 0;  ///< For messages. 0 if it is no part of a training step.
   /// Writes an upload's bytes. Called while the run is issued.
   std::function<void(const planning::Command&, std::byte*)> fill;
-  /// Optional: memory that keeps an upload's bytes until the run has ended. Where its data is null,
-  /// `fill` is called.
+  /// Optional: memory that keeps an upload's bytes until the run has ended or, if it is pageable,
+  /// has been issued. Where its data is null, `fill` is called.
   std::function<Borrowed(const planning::Command&)> borrow;
   std::vector<std::shared_ptr<const void>> owners;  ///< Of that memory.
   /// Reads a download's bytes, once the run has ended. What it throws becomes the failure.
@@ -91,6 +93,7 @@ class Executor {
     std::vector<std::string> labels;  ///< This and the next are by command.
     std::vector<std::int64_t> host_offsets;
     std::vector<int> host_streams;
+    std::vector<std::size_t> uploads;
     std::vector<std::size_t> downloads;
     std::vector<Block> blocks;
     std::size_t runs = 0;
@@ -104,8 +107,12 @@ class Executor {
 
   Track make_track(planning::SegmentKind segment);
   void issue(planning::SegmentKind segment, Block& block, const Job& job);
-  void copy(const planning::Command& command, std::byte* host, const Job& job) const;
-  void upload(const planning::Command& command, std::byte* host, const Job& job) const;
+  [[nodiscard]] std::vector<ParallelCopy::Part> pageable_uploads(planning::SegmentKind segment,
+                                                                 const Block& block,
+                                                                 const Job& job) const;
+  void copy(const planning::Command& command, std::byte* host) const;
+  void upload(const planning::Command& command, std::byte* host, const Job& job,
+              ParallelCopy& staging) const;
   void create_blocks(planning::SegmentKind segment, Track& track, std::int64_t host_bytes);
   void run_collective(std::span<const planning::Command> parts);
   void complete_oldest();

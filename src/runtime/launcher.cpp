@@ -59,9 +59,6 @@ Launcher::Launcher(const Machine& machine, Dispatcher dispatcher, bool graphs,
     : machine_(machine), dispatcher_(std::move(dispatcher)) {
   const core::Traits traits = machine.first_device().traits();
   const std::vector<Sample> samples = distinct_phases(machine);
-  for (const auto& [segment, command] : samples) {
-    dispatcher_.prepare(segment, command);
-  }
   reset_state();
   if (traits.needs_warm_up) {
     warm_up(samples);

@@ -9,7 +9,7 @@ class Launcher {
  public:
   using Sample = std::pair<planning::SegmentKind, planning::Command>;
 
-  /// Prepares, warms up and captures every distinct run. Then it resets the arenas' lasting state
+  /// Warms up and captures every distinct run. Then it resets the arenas' lasting state
   /// to zeros and the chunk tables, so none of that leaves a trace.
   Launcher(const Machine& machine, Dispatcher dispatcher, bool graphs,
            const WarningHandler& on_warning);

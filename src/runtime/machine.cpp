@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <set>
+#include <tuple>
 
 #include "core/text.hpp"
 #include "nn/custom.hpp"
@@ -51,20 +52,28 @@ Machine::Machine(const planning::Program& program, const Devices& devices,
       progress_(spans_processes() ? processes_.peers()->open_channel() : nullptr) {
   require_suitable(program, portion_, devices);
   require_memory(host_bytes);
+  bounce_ = first_device().allocate_pinned(kBounceBytes);
+  create_streams();
+  // The vendors' libraries start before the arenas exist. Checking an engine needs the room that
+  // those will take, and only afterwards is it known how much the libraries have left.
+  std::vector<std::byte*> workspaces;
+  if (!first_device().traits().host_memory) {
+    for (int index = portion_.first_device; index < portion_.end_device; ++index) {
+      workspaces.push_back(
+          arenas_.emplace_back(device(index).allocate(program.options.workspace_bytes)).get());
+    }
+    create_ops(options, workspaces);
+  }
+  create_collectives();
+  arenas_.clear();
+  workspaces.clear();
+  require_memory(host_bytes);
   arenas_.resize(portion_.first_device);
   for (int index = portion_.first_device; index < portion_.end_device; ++index) {
     arenas_.push_back(device(index).allocate(program.layout_of(index).memory.total()));
+    workspaces.push_back(at(index, program.layout_of(index).workspace));
   }
-  bounce_ = first_device().allocate_pinned(kBounceBytes);
-  create_streams();
-  ops_.resize(portion_.first_device);
-  for (int index = portion_.first_device; index < portion_.end_device; ++index) {
-    core::OpsOptions own = options;
-    own.workspace = {at(index, program.layout_of(index).workspace),
-                     static_cast<std::size_t>(program.options.workspace_bytes)};
-    ops_.push_back(device(index).create_ops(compute_stream(index), own));
-  }
-  create_collectives();
+  create_ops(options, workspaces);
 }
 
 Machine::~Machine() {
@@ -83,13 +92,16 @@ void Machine::require_memory(std::int64_t host_bytes) const {
       }
     }
     const std::int64_t available = device(index).free_bytes();
-    if (needed > available) {
+    const std::int64_t reserved = device(index).traits().reserved_bytes;
+    if (needed + reserved > available) {
       core::fail<OutOfMemory>(
           "the plan needs {} of memory on {} ({} of it for activations) but {} is free{}; use "
           "smaller micro-batches, a smaller batch, recomputation or more devices",
           core::format_bytes(needed), on_host ? "the host" : device(index).info().name,
           core::format_bytes(activations), core::format_bytes(available),
-          on_host ? " within any cgroup limit" : "");
+          on_host ? " within any cgroup limit"
+                  : fmt::format(", of which {} must stay so for graphs and kernels",
+                                core::format_bytes(reserved)));
     }
     if (on_host) {
       return;
@@ -130,6 +142,49 @@ void Machine::create_streams() {
                                       ? core::StreamRole::communication
                                       : core::StreamRole::copy;
     streams_[index] = device(index / planning::kLanes).create_stream(role);
+  }
+}
+
+void Machine::create_ops(core::OpsOptions options, const std::vector<std::byte*>& workspaces) {
+  ops_.clear();
+  ops_.resize(portion_.first_device);
+  for (std::byte* workspace : workspaces) {
+    const auto index = static_cast<int>(ops_.size());
+    options.workspace = {workspace, static_cast<std::size_t>(program_.options.workspace_bytes)};
+    ops_.push_back(device(index).create_ops(compute_stream(index), options));
+  }
+  for (int index = 0; index < planning::kSegments; ++index) {
+    std::set<std::tuple<int, int, planning::Phase, int, int, std::int64_t>> seen;
+    for (const planning::Command& command : program_.segments[index].commands) {
+      if (command.kind == planning::CommandKind::compute && portion_.owns(command.device()) &&
+          seen.emplace(command.stream, command.stage, command.phase, command.first_step,
+                       command.end_step, command.rows.count)
+              .second) {
+        prepare(static_cast<planning::SegmentKind>(index), command);
+      }
+    }
+  }
+}
+
+void Machine::prepare(planning::SegmentKind segment, const planning::Command& command) const {
+  for (int index = command.first_step; index < command.end_step; ++index) {
+    const planning::Step& step = program_.code(segment, command.stage).steps(command.phase)[index];
+    if (step.kind == planning::StepKind::sum) {
+      continue;
+    }
+    const nn::Node& node = program_.network.nodes[step.node];
+    const auto in_context = [&](const Error& error) {
+      return fmt::format("layer '{}' (stage {}, {}, micro-batches of {} rows): {}", node.name,
+                         command.stage, device(command.device()).info().name, command.rows.count,
+                         error.what());
+    };
+    try {
+      node.layer->prepare(ops(command.device()), step.pass(), command.rows.count);
+    } catch (const OutOfMemory& error) {
+      throw OutOfMemory(in_context(error));
+    } catch (const InvalidArgument& error) {
+      throw InvalidArgument(in_context(error));
+    }
   }
 }
 

@@ -34,7 +34,7 @@ struct Portion {
 class Machine {
  public:
   /// `host_bytes` is the pinned memory that the caller will allocate. Throws InvalidArgument if the
-  /// devices do not suit the program, and OutOfMemory before it allocates anything.
+  /// devices do not suit the program, and OutOfMemory before it allocates an arena.
   Machine(const planning::Program& program, const Devices& devices, const core::OpsOptions& options,
           std::int64_t host_bytes, Processes processes);
   Machine(const Machine&) = delete;
@@ -44,6 +44,7 @@ class Machine {
   [[nodiscard]] const planning::Program& program() const { return program_; }
   [[nodiscard]] const Portion& portion() const { return portion_; }
   [[nodiscard]] bool spans_processes() const { return processes_.size() > 1; }
+  [[nodiscard]] int spare_cores() const { return devices_.spare_cores(); }
   /// Precedes each piece of work that needs the other processes. Throws if the job has failed.
   void rely_on_peers() const;
 
@@ -63,6 +64,10 @@ class Machine {
   [[nodiscard]] core::Collective& collective(int stage) const {
     return *collectives_[program_.stages[stage].device];
   }
+
+  /// Lets each layer of a command choose how to run. The program's own commands have had that. An
+  /// error names the layer.
+  void prepare(planning::SegmentKind segment, const planning::Command& command) const;
 
   /// Null for an offset of kNone.
   template <typename T = std::byte>
@@ -93,6 +98,8 @@ class Machine {
  private:
   void require_memory(std::int64_t host_bytes) const;
   void create_streams();
+  /// With a workspace for each of this process's devices.
+  void create_ops(core::OpsOptions options, const std::vector<std::byte*>& workspaces);
   void create_collectives();
   /// An event that has just been recorded on that stream.
   [[nodiscard]] core::Event& mark(int stream) const;

@@ -33,7 +33,8 @@ Json device_json(const DeviceProfile& device) {
   Json json{{"description", device.description},
             {"memory_bandwidth", device.memory_bandwidth},
             {"update_bandwidth", device.update_bandwidth},
-            {"launch_seconds", device.launch}};
+            {"launch_seconds", device.launch},
+            {"plannable_bytes", device.plannable_bytes}};
   for (const auto& [name, field] : kLinkFields) {
     json["links"][name] = link_json(device.*field);
   }
@@ -61,6 +62,8 @@ DeviceProfile device_from(const Json& json, std::size_t layers) {
                        .memory_bandwidth = number_in(json.at("memory_bandwidth"), "a bandwidth", 1),
                        .update_bandwidth = number_in(json.at("update_bandwidth"), "a bandwidth", 1),
                        .launch = number_in(json.at("launch_seconds"), "a time", 0)};
+  device.plannable_bytes = static_cast<std::int64_t>(
+      json.contains("plannable_bytes") ? number_in(json.at("plannable_bytes"), "a size", 0) : 0);
   for (const auto& [name, field] : kLinkFields) {
     device.*field = link_from(json.at("links").at(name));
   }

@@ -75,7 +75,7 @@ class Probe {
                                 .phase = phase,
                                 .first_step = step,
                                 .end_step = step + 1});
-        dispatcher_.prepare(kTraining, series.steps.back());
+        engine_.machine().prepare(kTraining, series.steps.back());
       }
     }
     series.samples.resize(series.steps.size());
@@ -291,6 +291,10 @@ void time_links(const Devices& devices, planning::ProfileData& data) {
   for (int entry = 0; entry < devices.size(); ++entry) {
     planning::DeviceProfile& device = data.devices[entry];
     device.description = devices.info(entry).description;
+    if (const auto& entries = devices.entries(); !entries[entry]->traits().host_memory) {
+      device.plannable_bytes = planning::plannable_bytes(devices.info(entry).total_bytes) /
+                               std::count(entries.begin(), entries.end(), entries[entry]);
+    }
     device.upload = measure_link(devices, kHostDevice, entry);
     device.download = measure_link(devices, entry, kHostDevice);
     device.local = measure_link(devices, entry, entry);

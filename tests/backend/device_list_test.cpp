@@ -1,6 +1,8 @@
 #include "backend/device_list.hpp"
 
 #include <fstream>
+#include <random>
+#include <set>
 
 #include <gmock/gmock.h>
 
@@ -51,14 +53,51 @@ TEST(DefaultDevices, AreTheCpuWithoutAGpu) {
   EXPECT_ERROR(choose_devices({}, -1, {}), InvalidArgument, "-1 devices");
 }
 
-TEST(DefaultDevices, ProcessesOnAHostTakeEqualRunsOfItsUsableGpus) {
-  const std::vector<DeviceInfo> gpus{{.name = "cuda:0"}, {.name = "cuda:1", .problem = "too old"},
-                                     {.name = "cuda:2"}, {.name = "cuda:3"},
-                                     {.name = "cuda:4"}, {.name = "cuda:5"}};
-  EXPECT_EQ(choose_devices(own_gpus(gpus, {0, 2}), 0, {}), "cuda:0,cuda:2");
-  EXPECT_EQ(choose_devices(own_gpus(gpus, {1, 2}), 0, {}), "cuda:3,cuda:4");
-  EXPECT_EQ(choose_devices(own_gpus({}, {1, 2}), 0, {}), "cpu:0");
-  EXPECT_ERROR(own_gpus(gpus, {0, 6}), InvalidArgument, "6 processes share 5 usable GPUs");
+TEST(DefaultDevices, ProcessesTakeDistinctGpusWhateverEachSees) {
+  using Lists = std::vector<std::vector<std::string>>;
+  const std::vector<std::string> five{"a", "b", "c", "d", "e"};
+  EXPECT_EQ(assign_gpus({five, five}), (Lists{{"a", "b"}, {"c", "d"}}));
+  EXPECT_EQ(assign_gpus({{"a"}, {"b"}, {}}), (Lists{{"a"}, {"b"}, {}}));
+  EXPECT_EQ(assign_gpus({{"a", "b"}, {"b", "a"}}), (Lists{{"a"}, {"b"}}));
+  EXPECT_EQ(assign_gpus({{"a", "b"}, {"a"}}), (Lists{{"b"}, {"a"}}));
+  EXPECT_EQ(assign_gpus({{"a"}, {"a"}, five}), (Lists{{}, {}, {}}));
+
+  // By Hall's theorem, each can have as many as the most crowded set of processes allows.
+  const std::vector<std::string> seven{"a", "b", "c", "d", "e", "f", "g"};
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 200; ++trial) {
+    Lists seen(3);
+    for (auto& list : seen) {
+      std::ranges::sample(seven, std::back_inserter(list), 1 + random() % 7, random);
+    }
+    std::size_t most = 7;
+    for (unsigned members = 1; members < 8; ++members) {
+      std::set<std::string> reach;
+      for (std::size_t process = 0; process < 3; ++process) {
+        if ((members >> process & 1U) != 0) {
+          reach.insert(seen[process].begin(), seen[process].end());
+        }
+      }
+      most = std::min(most, reach.size() / std::popcount(members));
+    }
+    std::set<std::string> all;
+    const Lists taken = assign_gpus(seen);
+    for (std::size_t process = 0; process < 3; ++process) {
+      EXPECT_THAT(taken[process],
+                  testing::AllOf(testing::SizeIs(most), testing::IsSubsetOf(seen[process])));
+      all.insert(taken[process].begin(), taken[process].end());
+    }
+    EXPECT_EQ(all.size(), 3 * most);
+  }
+}
+
+TEST(DefaultDevices, AProcessNamesItsGpusByItsOwnOrdinals) {
+  const std::vector<DeviceInfo> gpus{{.name = "cuda:0", .uuid = "b"},
+                                     {.name = "cuda:1", .problem = "too old"},
+                                     {.name = "cuda:2", .uuid = "a"}};
+  EXPECT_EQ(choose_devices(own_gpus(gpus, {.gpus = {"a"}}), 0, {}), "cuda:2");
+  EXPECT_EQ(choose_devices(own_gpus({}, {}), 0, {}), "cpu:0");
+  EXPECT_ERROR(own_gpus(gpus, {.host = {0, 3}}), InvalidArgument, "3 processes", "2 usable GPUs");
 }
 
 TEST(DefaultDevices, NeighboursShareAGpuWhenThereAreTooFew) {

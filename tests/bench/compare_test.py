@@ -76,6 +76,10 @@ class Tables(unittest.TestCase):
             "96.0% | 95% | met", line("gpu-stages", invented([1], predicted_step_seconds=0.96))
         )
 
+    def test_a_row_above_its_ceiling_is_suspect(self) -> None:
+        result = judged("gpu-stages", invented([1], predicted_step_seconds=1.01))
+        self.assertEqual(result.verdict, "**suspect**: above its ceiling")
+
     def test_bandwidth_is_that_of_the_slowest_large_kernel(self) -> None:
         kernels = [
             {

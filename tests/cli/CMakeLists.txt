@@ -15,6 +15,12 @@ millrace_test(cli_test SOURCES ${sources} LINKS millrace_data util)
 target_compile_definitions(cli_test PRIVATE ${programs})
 add_dependencies(cli_test millrace_programs)
 
+if(TARGET millrace_simgpu)
+  set_tests_properties(cli_test PROPERTIES ENVIRONMENT GTEST_FILTER=-*.ResNet50*)
+  add_test(NAME resnet50_on_photos COMMAND cli_test --gtest_filter=*.ResNet50*)
+  set_tests_properties(resnet50_on_photos PROPERTIES LABELS full TIMEOUT 1200)
+endif()
+
 millrace_test(cli_checkpoint_test SOURCES checkpoint_test.cpp formats_test.cpp process.cpp
   LINKS millrace millrace_test_support nlohmann_json::nlohmann_json util)
 target_compile_definitions(cli_checkpoint_test PRIVATE ${programs})

@@ -1,6 +1,7 @@
 // Folders of images through the program.
 
 #include <cmath>
+#include <csignal>
 #include <filesystem>
 
 #include "cli/fixture.hpp"
@@ -105,6 +106,21 @@ TEST_F(Photos, AnUnreadableImageEndsTheRunByItsPathUnlessItIsSkipped) {
   EXPECT_THAT(skipped.err, HasSubstr("skipped row 3: the image 'photos/val/bee/9.jpg'"));
   EXPECT_EQ(Json::parse(skipped.out).at("total"), 5);
   EXPECT_EQ(read_safetensors(folder / "out").tensors.at("logits").shape(), (Shape{5, 3}));
+}
+
+TEST_F(Photos, SaysOnceThatTheDevicesWaitForData) {
+  // Decoding one of these takes far longer than a step of the model.
+  const std::string large = jpeg_contents(noise_picture(1000, 1000, 0));
+  for (const std::string name : {"a/0", "a/1", "b/0", "b/1"}) {
+    write_file(folder / "large/" + name + ".jpg", large);
+  }
+  Process training(launch_of(
+      "train --model mlp --widths 4 --data large --image-size 8 --batch 4 --steps 100000000"));
+  ASSERT_TRUE(training.await("the devices wait for data"));
+  training.send(SIGINT);
+  const std::string said = training.finish().err;
+  EXPECT_THAT(said, testing::ContainsRegex("for data (9.|100)% of the time, with .* worker"));
+  EXPECT_EQ(said.find("wait for data"), said.rfind("wait for data"));
 }
 
 }  // namespace

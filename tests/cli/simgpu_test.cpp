@@ -1,6 +1,7 @@
 #include <filesystem>
 
 #include "cli/fixture.hpp"
+#include "data/image_files.hpp"
 
 namespace millrace::test {
 namespace {
@@ -86,6 +87,48 @@ TEST_F(SimulatedProgram, ScalingNamesAThrottledGpuIfThereIsNvml) {
   const std::string text = run(scaling).out;
   EXPECT_THAT(text, HasSubstr("cuda:1 throttled"));
   EXPECT_THAT(text, Not(HasSubstr("cuda:0 throttled")));
+}
+
+TEST_F(SimulatedProgram, GivesEachStreamAHardwareQueueUnlessToldOtherwise) {
+  setup += " && export SIMGPU_DEVICES=1 && unset CUDA_DEVICE_MAX_CONNECTIONS";
+  EXPECT_THAT(run(train + "--stages 4").err, Not(HasSubstr("hardware queues")));
+  setup += " && export CUDA_DEVICE_MAX_CONNECTIONS=8";
+  EXPECT_THAT(run(train + "--stages 4").err, HasSubstr("its 8 hardware queues"));
+}
+
+TEST_F(SimulatedProgram, TheLoaderGetsAllCoresButOne) {
+  const int cores =
+      json_of("devices --no-measure").at("hardware").at("devices").back().at("threads");
+  EXPECT_EQ(json_of(train).at("settings").at("workers"), std::max(cores - 1, 1));
+}
+
+TEST_F(SimulatedProgram, AFaultOrALostNetworkEndsTheRunAndIsNamed) {
+  const std::string endless = "train" + small_cnn + "--batch 64 --steps 100000000 --timeout 1";
+  setup += " && export SIMGPU_FAIL_KERNEL=500";
+  const Finished faulted = run(endless);
+  EXPECT_EQ(faulted.status, 1);
+  EXPECT_THAT(faulted.err, testing::ContainsRegex("step .* failed: cuda:3: .*IllegalAddress"));
+  setup += " && export SIMGPU_FAIL_KERNEL=0 SIMGPU_FAIL_COLLECTIVE=6";
+  const Finished stalled = run(endless);
+  EXPECT_EQ(stalled.status, 1);
+  EXPECT_THAT(stalled.err, testing::ContainsRegex("step .* failed: .* has not ended 1 s after"));
+}
+
+TEST_F(SimulatedProgram, ResNet50LearnsFromAugmentedJpegsWithItsDefaults) {
+  for (int row = 0; row < 32; ++row) {
+    Picture picture = noise_picture(48, 40 + row, row);
+    for (std::size_t at = row % 2; at < picture.pixels.size(); at += 3) {
+      picture.pixels[at] /= 4;  // Each class lacks a colour.
+    }
+    write_file(folder / "photos/" + std::to_string(row % 2) + "/" + std::to_string(row) + ".jpg",
+               jpeg_contents(picture));
+  }
+  setup += " && export SIMGPU_DEVICES=1";
+  const Json result =
+      json_of("train --model resnet50 --data photos --augment --image-size 32 --steps 20");
+  EXPECT_EQ(result.at("settings").at("precision"), "bf16");
+  const std::vector<double> losses = result.at("losses");
+  EXPECT_LT(*std::max_element(losses.end() - 3, losses.end()), losses.front() / 2);
 }
 
 TEST_F(SimulatedProgram, RefusesWhatAGpuCannotHold) {

@@ -116,7 +116,7 @@ TEST(Loader, RefusesWhatMakesNoBatch) {
               HasSubstr("63 rows, fewer than one batch of 64; use a batch of at most 63"));
   EXPECT_THROW(numbered(0, {.purpose = Purpose::evaluate}), DataError);
   EXPECT_THROW(numbered(64, {.batch = 0}), InvalidArgument);
-  EXPECT_THROW(numbered(64, {.workers = 0}), InvalidArgument);
+  EXPECT_THROW(numbered(64, {.workers = -1}), InvalidArgument);
   EXPECT_THROW(numbered(64, {.prefetch = 0}), InvalidArgument);
   EXPECT_THROW(Loader(nullptr), InvalidArgument);
   EXPECT_THROW(numbered(64, {}).seek({0, 65}), InvalidArgument);

@@ -21,6 +21,10 @@ def backend(name: str) -> tuple[str, str]:
     return "backend_suite_simgpu", f"Backend.{name}"
 
 
+def cuda(name: str) -> tuple[str, str]:
+    return "cuda_backend_tests", name
+
+
 def primitive(name: str) -> tuple[str, str]:
     return "backend_suite_simgpu", f"Ops/Primitive.MatchesTheFloat64Reference/{name}"
 
@@ -147,6 +151,27 @@ BACKEND_FAULTS = (
         ALL_REDUCE,
     ),
     Fault(
+        "global_capture_mode",
+        f"{CUDA}/stream.cpp",
+        "cudaStreamCaptureModeThreadLocal",
+        "cudaStreamCaptureModeGlobal",
+        cuda("Guest.AnotherThreadMayAllocateDuringACapture"),
+    ),
+    Fault(
+        "priorities_reversed",
+        f"{CUDA}/stream.cpp",
+        "? least : greatest",
+        "? greatest : least",
+        cuda("Guest.CopiesAndCollectivesGoBeforeCompute"),
+    ),
+    Fault(
+        "event_before_nccl_has_enqueued",
+        f"{CUDA}/collective.cpp",
+        "in_progress(call.name); ++polls",
+        "parts.empty() && in_progress(call.name); ++polls",
+        ALL_REDUCE,
+    ),
+    Fault(
         "nondeterministic_engine",
         f"{CUDA}/engine_chooser.cpp",
         "note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC ||",
@@ -178,6 +203,14 @@ KERNEL_FAULTS = (
         "__shared__ Storage shared;",
         primitive("update"),
         unit="kernels/cuda/update.cu",
+    ),
+    Fault(
+        # Without the cast, the compiler refuses it.
+        "offset_in_an_int",
+        "kernels/cuda/batch_norm_forward.cu",
+        "offset = reversed_offset(columns, thread, at);",
+        "offset = static_cast<int>(reversed_offset(columns, thread, at));",
+        cuda("HugeTensors.NormsAndBiasesReachTheirEnds"),
     ),
     Fault(
         "tail_off_by_one",

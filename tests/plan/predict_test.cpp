@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <gmock/gmock.h>
+
 #include <millrace/error.hpp>
 #include <millrace/models.hpp>
 #include <millrace/planner.hpp>
@@ -178,6 +180,16 @@ TEST(Planner, ProfilesTheSizesThatItWillMeet) {
   using Sizes = std::vector<std::int64_t>;
   EXPECT_EQ(rows_to_profile(model, {.batch = 8, .micro_batches = 3}), (Sizes{2, 3}));
   EXPECT_EQ(rows_to_profile(model, {.stages = 2, .batch = 16}, {true}), (Sizes{1, 2, 4, 8}));
+}
+
+TEST(Tune, LeavesRoomForTheLibrariesOnTheProfilesGpu) {
+  const Model model = models::resnet50({});
+  const PlanOptions options{.batch = 256};
+  const std::int64_t limit = std::int64_t{14 - 3} << 30;
+  ASSERT_GT(plan(model, options).memory()[0].total(), limit);
+  const Tuning tuning = tune(model, options, Profile::of_gpu("t4"), {.choose_micro_batches = true});
+  EXPECT_LE(tuning.best.plan.memory()[0].total(), limit);
+  EXPECT_THAT(tuning.reasons.back(), testing::HasSubstr("11.0 GiB, which leaves 3.0 GiB"));
 }
 
 }  // namespace

@@ -175,6 +175,17 @@ TEST_F(Mpirun, ResumesOneProcessesRunAndPausesTogether) {
   EXPECT_TRUE(read_file(folder / "resumed") == read_file(folder / "whole"));
 }
 
+TEST_F(Mpirun, RankZeroAloneRunsACommandThatDoesNotSpanProcesses) {
+  const Finished finished = run_two("devices --no-measure --json");
+  EXPECT_EQ(finished.status, 0);
+  EXPECT_EQ(Json::parse(finished.out).at("command"), "devices");
+}
+
+TEST_F(Mpirun, VariablesInheritedFromSlurmDoNotStopAPlainCommand) {
+  setup = "export SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=4 SLURM_PROCID=1 SLURM_GPUS_PER_TASK=1";
+  EXPECT_EQ(json_of("devices --no-measure").at("command"), "devices");
+}
+
 TEST_F(Mpirun, AKilledRankEndsTheOthers) {
   expect_the_others_to_end(2, SIGKILL, "rank 1 has shown no sign of life for 3 s");
 }
@@ -192,6 +203,59 @@ TEST_F(Mpirun, AMissingRankEndsTheOthers) {
 TEST_F(Mpirun, TakesGpusByLocalRankAndTrainsThroughNccl) {
   program = MILLRACE_SIMGPU_PROGRAM;
   expect_the_weights_of_one_process("--shard-optimizer");
+}
+
+class MpirunOnGpus : public Mpirun {
+ protected:
+  MpirunOnGpus() { program = MILLRACE_SIMGPU_PROGRAM; }
+
+  /// Each rank gets its own variables.
+  [[nodiscard]] Finished train_with(const std::string& first, const std::string& second,
+                                    const std::string& flags = "--steps 1 ") const {
+    const std::string job = " '" + program + "' train" + small_cnn + "--batch 64 --json " + flags;
+    return Process(mpirun("-n 1 env " + first + job + " : -n 1 env " + second + job)).finish();
+  }
+
+  static Json rank_zeros_devices(const Finished& finished) {
+    EXPECT_EQ(finished.status, 0) << finished.err;
+    return Json::parse(finished.out).at("settings").at("devices");
+  }
+};
+
+TEST_F(MpirunOnGpus, RanksTakeDistinctGpusWhateverTheVariablesSay) {
+  const std::string slurm = "SLURM_GPUS_PER_TASK=1 ";
+  EXPECT_EQ(rank_zeros_devices(train_with(slurm, slurm)), Json({"cuda:0", "cuda:1"}));
+  EXPECT_EQ(rank_zeros_devices(train_with("SIMGPU_CARDS=0,1 CUDA_VISIBLE_DEVICES=0,1",
+                                          "SIMGPU_CARDS=0 CUDA_VISIBLE_DEVICES=0")),
+            Json({"cuda:1"}));
+  const Finished isolated = train_with("SIMGPU_CARDS=0", "SIMGPU_CARDS=1");
+  EXPECT_EQ(rank_zeros_devices(isolated), Json({"cuda:0"}));
+  EXPECT_EQ(occurrences(isolated.err, "--gpu-bind=none"), 1) << isolated.err;
+}
+
+TEST_F(MpirunOnGpus, RanksThatWouldShareAGpuOrCrossACorruptLinkAreRefused) {
+  const auto expect_refused = [](const Finished& finished, const char* cause) {
+    EXPECT_EQ(finished.status, 2);
+    EXPECT_EQ(occurrences(finished.err, cause), 1) << finished.err;
+  };
+  expect_refused(train_with("SIMGPU_CARDS=1", "SIMGPU_CARDS=1"), "too few GPUs");
+  expect_refused(train_with("SIMGPU_CARDS=1,0", "SIMGPU_CARDS=1", "--devices cuda:0"), "same GPU");
+  expect_refused(train_with("SIMGPU_CARDS=0.0", "SIMGPU_CARDS=0.1"), "MIG slices of one card");
+  const std::string corrupt = "SIMGPU_DEVICES=2 SIMGPU_CORRUPT_LINKS=1";
+  expect_refused(train_with(corrupt, corrupt), "wrong sums");
+  EXPECT_EQ(train_with(corrupt, corrupt, "--steps 1 --no-peer-access").status, 0);
+}
+
+TEST_F(MpirunOnGpus, AFaultOrALostNetworkEndsTheJobAndIsNamed) {
+  const std::string two = "SIMGPU_DEVICES=2 ";
+  const std::string endless = "--steps 100000000 --timeout 2";
+  const Finished faulted = train_with(two, two + "SIMGPU_FAIL_KERNEL=500", endless);
+  EXPECT_EQ(faulted.status, 1);
+  EXPECT_THAT(faulted.err, testing::ContainsRegex("rank 1: step .* cuda:1: .*IllegalAddress"));
+  const std::string lost = two + "SIMGPU_FAIL_COLLECTIVE=8";
+  const Finished stalled = train_with(lost, lost, endless);
+  EXPECT_EQ(stalled.status, 1);
+  EXPECT_THAT(stalled.err, HasSubstr("has not ended 2 s after all 2 ranks entered it"));
 }
 
 TEST_F(Mpirun, AKilledRankEndsOneThatWaitsBehindNccl) {

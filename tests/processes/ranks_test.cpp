@@ -22,7 +22,7 @@ using testing::HasSubstr;
 
 /// All the plan's devices for a process alone, else this rank's.
 Trainer trainer_in(const Processes& processes, const Plan& planned, TrainerOptions options = {},
-                   const Optimizer& optimizer = Adam{.lr = 0.01}) {
+                   const Optimizer& optimizer = Adam{.lr = 0.01}, double timeout_seconds = 60) {
   const int count = planned.device_count() / processes.size();
   std::string list;
   for (int index = 0; index < count; ++index) {
@@ -30,7 +30,8 @@ Trainer trainer_in(const Processes& processes, const Plan& planned, TrainerOptio
             std::to_string(processes.rank() * count + index);
   }
   options.processes = processes;
-  return {planned, processes.open_devices(list, {.threads = 1}), optimizer, options};
+  return {planned, processes.open_devices(list, {.threads = 1, .timeout_seconds = timeout_seconds}),
+          optimizer, options};
 }
 
 Batch own_rows(const TensorMap& rows, const Plan& planned, const Processes& processes) {
@@ -261,7 +262,7 @@ TEST(Group, SurvivesASaveAndAnEvaluationThatOutlastTheTimeout) {
     };
     const Model model = chain(2);
     const Plan planned = plan(model, {.replicas = 2, .batch = 8});
-    Trainer trainer = trainer_in(world, planned);
+    Trainer trainer = trainer_in(world, planned, {}, Adam{.lr = 0.01}, kShortTimeout);
     const TensorMap rows = random_batch(model, 8, 0);
     const TemporaryFolder folder;
     const double before = trainer.step(own_rows(rows, planned, world)).loss();
@@ -281,9 +282,6 @@ TEST(Group, SurvivesASaveAndAnEvaluationThatOutlastTheTimeout) {
 
 // Last, since a failed group leaves its messages behind.
 TEST(LostGroup, ARankThatStopsEarlyFailsTheStepThatNeedsIt) {
-  if (device_kind() != "cpu") {
-    GTEST_SKIP() << "only the end of the process frees a thread that waits for a GPU";
-  }
   std::string reason;
   {
     const Processes world = join_world(

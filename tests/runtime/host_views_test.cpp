@@ -104,6 +104,31 @@ TEST(Dlpack, EveryTypeMakesTheRoundTripAndItsOwnerGoesWithTheLastView) {
   }
 }
 
+/// DLManagedTensorVersioned, which older headers lack.
+struct Versioned {
+  struct {
+    std::uint32_t major;
+    std::uint32_t minor;
+  } version;
+  void* manager_ctx;
+  void (*deleter)(Versioned*);
+  std::uint64_t flags;
+  DLTensor dl_tensor;
+};
+
+TEST(Dlpack, AViewIsExportedAsReadOnly) {
+  const auto flags_of = [](Versioned* exported) {
+    const std::uint64_t flags = exported->flags;
+    exported->deleter(exported);
+    return flags;
+  };
+  float value = 0;
+  const Tensor tensor(DType::float32, {1});
+  EXPECT_EQ(flags_of(to_dlpack<Versioned>(tensor.view())), 1);
+  EXPECT_EQ(flags_of(to_dlpack<Versioned>(tensor)), 0);
+  EXPECT_EQ(flags_of(to_dlpack<Versioned>({.values = &value}, ParameterPart::values)), 0);
+}
+
 TEST(Dlpack, WhatCannotBeViewedIsRefused) {
   const auto changed = [](const std::function<void(DLTensor&)>& change) {
     DLManagedTensor* exported = to_dlpack(Tensor(DType::float32, {2, 3}));

@@ -2,6 +2,12 @@
 
 #include <millrace/models.hpp>
 
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
 #include "runtime/simulated.hpp"
 
 namespace millrace::test {
@@ -50,6 +56,52 @@ TEST_F(Simulated, ASteadyStepAllocatesNothingAndNeverWaitsForItself) {
   EXPECT_EQ(used.captures, 0);
   EXPECT_EQ(used.convolution_plans, 0);
   EXPECT_EQ(used.kernel_launches, 0);
+}
+
+/// Memory that notes which threads read it, by a fault on each page.
+class WatchedPages {
+ public:
+  explicit WatchedPages(std::size_t bytes)
+      : bytes_(bytes),
+        data_(::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    struct sigaction action {};
+    action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = [](int /*signal*/, siginfo_t* info, void* /*context*/) {
+      ++(::gettid() == ::getpid() ? on_main_thread : on_other_threads);
+      const auto page = reinterpret_cast<std::uintptr_t>(info->si_addr) & ~std::uintptr_t{4095};
+      if (::mprotect(reinterpret_cast<void*>(page), 4096, PROT_READ) != 0) {
+        std::abort();
+      }
+    };
+    ::sigaction(SIGSEGV, &action, &earlier_);
+  }
+  WatchedPages(const WatchedPages&) = delete;
+  ~WatchedPages() {
+    ::sigaction(SIGSEGV, &earlier_, nullptr);
+    ::munmap(data_, bytes_);
+  }
+
+  [[nodiscard]] const void* data() const { return data_; }
+
+  static inline std::atomic<int> on_main_thread = 0;
+  static inline std::atomic<int> on_other_threads = 0;
+
+ private:
+  std::size_t bytes_;
+  void* data_;
+  struct sigaction earlier_ {};
+};
+
+TEST_F(Simulated, ALargePageableBatchIsCopiedByOtherThreadsBeforeTheCallReturns) {
+  simgpu::reset({.execution = simgpu::Execution::no_kernels});
+  Model model;
+  model.cross_entropy(model.linear("fc", model.input("x", {1 << 16}), {2}), model.labels("labels"));
+  Trainer trainer = make_trainer(model, {{.batch = 32, .micro_batches = 4}});
+  const Tensor labels(DType::int64, {32});
+  const WatchedPages rows(8 << 20);
+  trainer.step({{"x", {rows.data(), DType::float32, {32, 1 << 16}}}, {"labels", labels.view()}});
+  EXPECT_EQ(WatchedPages::on_main_thread, 0);
+  EXPECT_GE(WatchedPages::on_other_threads, (8 << 20) / 4096);
 }
 
 TEST_F(Simulated, ResNet50UploadsItsBatchAndTakesThreeLaunches) {

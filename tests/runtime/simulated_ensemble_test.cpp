@@ -99,7 +99,8 @@ TEST_F(Simulated, NoMemberSeesABatchOverwrittenWhileCopiesAreDelayed) {
 
 TEST_F(Simulated, TheMemberThatDoesNotFitIsNamed) {
   const Plan planned = plan(chain(2), {.batch = 2, .workspace_bytes = 64 << 20});
-  simgpu::reset({.devices = 1, .memory_bytes = 160 << 20});
+  simgpu::reset(
+      {.devices = 1, .memory_bytes = simgpu::kContextBytes + ((512 + 2 * 128 + 100) << 20)});
   EXPECT_ERROR(Ensemble(planned, open_devices("cuda:0"), 3), OutOfMemory, "member 2", "cuda:0",
                "fewer members");
 }

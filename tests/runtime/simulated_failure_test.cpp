@@ -1,5 +1,9 @@
 // Machines that are unusual, broken or failing.
 
+#include <gmock/gmock.h>
+
+#include <millrace/ensemble.hpp>
+
 #include "runtime/simulated.hpp"
 
 namespace millrace::test {
@@ -42,6 +46,7 @@ TEST_F(Simulated, AFailedCaptureIsReportedAndTrainingGoesOnWithout) {
   simgpu::reset();
   simgpu::fail_captures();
   std::vector<std::string> warnings;
+  recipe.options.suggest_precision = false;
   recipe.options.on_warning = [&](const std::string& text) { warnings.push_back(text); };
   EXPECT_TRUE(same_bits(train(model, recipe), expected));
   EXPECT_EQ(simgpu::counters().graph_launches, 0);
@@ -59,6 +64,74 @@ TEST_F(Simulated, AKernelsFaultThrowsAtALaterCallAndNamesItsStep) {
   EXPECT_ERROR(trainer.step(views_of(batch)).loss(), DeviceError, "step 2", "illegal");
   EXPECT_ERROR(trainer.weights(), DeviceError, "step 2");
   EXPECT_GT(first.loss(), 0);
+}
+
+/// Breaks the machine after a good step. The next must throw, and everything must close.
+void expect_a_named_end(const std::function<void()>& sabotage, const char* cause) {
+  const Model model = small_resnet();
+  const Recipe recipe = full_house();
+  const Plan planned = plan(model, recipe.plan);
+  std::vector<std::string> heard;
+  {
+    Trainer trainer(planned, devices_for(planned, {.timeout_seconds = 0.5,
+                                                   .on_failure = [&](const std::string& text) {
+                                                     heard.push_back(text);
+                                                   }}));
+    const TensorMap batch = random_batch(model, recipe.plan.batch, 0);
+    const StepResult first = trainer.step(views_of(batch));
+    trainer.synchronize();
+    sabotage();
+    EXPECT_ERROR(trainer.step(views_of(batch)).loss(), DeviceError, "step 2", cause);
+    EXPECT_ERROR(trainer.weights(), DeviceError, cause);
+    EXPECT_GT(first.loss(), 0);
+  }
+  EXPECT_THAT(heard, testing::ElementsAre(testing::HasSubstr(cause)));
+}
+
+TEST_F(Simulated, AFaultOnOneGpuEndsTheReplicasThatWaitForIt) {
+  for (const int device : {0, 3}) {
+    simgpu::reset();
+    expect_a_named_end([&] { simgpu::fail_kernel(device); }, "cudaErrorIllegalAddress");
+    EXPECT_EQ(simgpu::counters().live_handles, 0);
+  }
+}
+
+TEST_F(Simulated, AnErrorOfNcclsOwnEndsTheStep) {
+  expect_a_named_end([] { simgpu::fail_network(simgpu::Outage::reported, 2); },
+                     "the network failed");
+}
+
+TEST_F(Simulated, ACollectiveThatStallsEndsTheStep) {
+  expect_a_named_end([] { simgpu::fail_network(simgpu::Outage::silent, 2); },
+                     "ncclAllReduce has not ended 0.5 s after all 2 ranks entered it");
+}
+
+TEST_F(Simulated, TheMemoryCheckCountsWhatTheLibrariesHaveTaken) {
+  const Model model = small_resnet();
+  const Recipe recipe{{.replicas = 2, .batch = 4, .workspace_bytes = 1 << 30}, Adam{}, {}, 1};
+  const std::int64_t arena = plan(model, recipe.plan).memory()[0].total();
+  // Two cuDNN handles, one of cuBLAS, a communicator, and the reserve for graphs and kernels.
+  const std::int64_t enough = arena + simgpu::kContextBytes + 3 * simgpu::kLibraryHandleBytes +
+                              simgpu::kCommunicatorBytes + (512 << 20);
+  simgpu::reset({.memory_bytes = enough - 1});
+  EXPECT_ERROR(train(model, recipe), OutOfMemory, "the plan needs", "512.0 MiB must stay");
+  simgpu::reset({.memory_bytes = enough});
+  EXPECT_NO_THROW(static_cast<void>(train(model, recipe)));
+  EXPECT_GT(simgpu::counters().graph_launches, 0);
+}
+
+TEST_F(Simulated, SaysOnceThatFp32IsSlowWhereThereIsBf16) {
+  const auto warnings_for = [](const char* gpu, const PlanOptions& options) {
+    simgpu::reset({.profile = gpu});
+    std::vector<std::string> warnings;
+    const Ensemble members(
+        plan(chain(2), options), open_devices("cuda:0,cuda:1"), 2, Adam{},
+        {.on_warning = [&](const std::string& text) { warnings.push_back(text); }});
+    return warnings;
+  };
+  EXPECT_THAT(warnings_for("h100", {}), testing::ElementsAre(testing::HasSubstr("to bf16")));
+  EXPECT_THAT(warnings_for("h100", {.precision = Precision::tf32}), testing::IsEmpty());
+  EXPECT_THAT(warnings_for("t4", {}), testing::IsEmpty());
 }
 
 TEST_F(Simulated, ReplicasOnOneGpuAndTensorsTooLargeForCudnnAreRefused) {

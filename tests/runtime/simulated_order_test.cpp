@@ -111,18 +111,50 @@ TEST_F(Simulated, EveryKernelHasRunBeforeTheFirstCollectiveAndThatBeforeAStep) {
   const Model model = small_resnet();
   const Recipe recipe = full_house();
   Trainer trainer = make_trainer(model, recipe);
-  EXPECT_GT(simgpu::counters().collectives, 0);
+  const simgpu::OperationId first_step = simgpu::next_operation();
   trainer.step(views_of(random_batch(model, recipe.plan.batch, 0)));
   EXPECT_EQ(trainer.evaluate(views_of(random_batch(model, 3, 1))).total, 3);
 
   std::set<std::pair<int, std::string>> loaded;
   bool communicating = false;
-  for (const Operation& operation : simgpu::operations()) {
-    communicating = communicating || operation.kind == Kind::collective;
+  std::set<void*> in_use;  // By the trainer. The test all-reduce has other streams, and has ended.
+  for (const int device : {0, 1, 2, 3}) {
+    const int stream = planning::stream_of(device, planning::Lane::communication);
+    in_use.insert(trainer.engine().machine().stream(stream).native_handle());
+  }
+  const auto reduces = [&](const Operation& operation) {
+    return operation.kind == Kind::collective && in_use.contains(operation.stream);
+  };
+  const std::vector<Operation> operations = simgpu::operations();
+  EXPECT_TRUE(std::any_of(operations.begin(), operations.begin() + first_step, reduces));
+  for (const Operation& operation : operations) {
+    communicating = communicating || reduces(operation);
     if (computes(operation)) {
       const bool first = loaded.emplace(operation.device, operation.name).second;
       ASSERT_FALSE(first && communicating) << operation.name << " on cuda:" << operation.device;
     }
+  }
+}
+
+TEST_F(Simulated, EachBucketIsReducedBeforeTheNextPieceIsIssued) {
+  for (const char* schedule : {"1f1b", "zb-h1"}) {
+    PlanOptions options = full_house().plan;
+    options.schedule = schedule;
+    const Plan planned = plan(small_resnet(), options);
+    const auto& commands =
+        planned.program().segment(planning::SegmentKind::forward_backward).commands;
+    std::map<int, int> pieces;  // This and the next are by device.
+    std::map<int, int> buckets;
+    for (const planning::Command& command : commands) {
+      const int device = command.device();
+      if (command.kind == planning::CommandKind::collective) {
+        ++buckets[device];
+      } else if (command.kind == planning::CommandKind::compute && command.first_step > 0) {
+        EXPECT_EQ(buckets[device], ++pieces[device]) << schedule << " on device " << device;
+      }
+    }
+    EXPECT_GT(pieces[1], 0);
+    EXPECT_GT(pieces[3], 0);
   }
 }
 

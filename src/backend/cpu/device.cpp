@@ -119,13 +119,8 @@ DeviceInfo describe() {
 }
 
 std::vector<std::shared_ptr<core::Device>> open(const std::vector<int>& ordinals,
-                                                const DeviceOptions& options) {
-  return open_share(ordinals, options, {});
-}
-
-std::vector<std::shared_ptr<core::Device>> open_share(const std::vector<int>& ordinals,
-                                                      const DeviceOptions& options,
-                                                      const core::Locality& locality) {
+                                                const DeviceOptions& options,
+                                                const core::Locality& locality) {
   check_request(ordinals, options);
   if (const std::string warning = blas_warning(); !warning.empty() && options.on_warning) {
     options.on_warning(warning);

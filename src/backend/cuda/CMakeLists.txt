@@ -1,9 +1,9 @@
 # The host code links no vendor library and no kernels, so the simulated GPU can stand in for them.
 millrace_library(millrace_cuda
   SOURCES
-    autotune_cache.cpp collective.cpp context.cpp conv_graph.cpp conv_plans.cpp convolutions.cpp
-    descriptor.cpp device.cpp engine_chooser.cpp gemm.cpp inventory.cpp link.cpp ops.cpp sensor.cpp
-    status.cpp stream.cpp
+    autotune_cache.cpp collective.cpp collective_checks.cpp context.cpp conv_graph.cpp conv_plans.cpp
+    convolutions.cpp descriptor.cpp device.cpp engine_chooser.cpp engine_trial.cpp fastest.cpp
+    gemm.cpp inventory.cpp link.cpp ops.cpp sensor.cpp status.cpp stream.cpp watchdog.cpp
   LINKS millrace_core ${CMAKE_DL_LIBS})
 target_link_libraries(millrace_cuda PRIVATE nlohmann_json::nlohmann_json)
 target_include_directories(millrace_cuda SYSTEM PRIVATE ${MILLRACE_CUDA_INCLUDE_DIRS})

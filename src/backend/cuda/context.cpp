@@ -8,23 +8,21 @@ namespace {
 /// The oldest driver that runs CUDA 13. A newer number would be refused by such a driver.
 constexpr unsigned kEntryPointVersion = 13000;
 
-template <typename Function>
-Function driver_function(int ordinal, const char* name) {
+void check_switch(CUresult status, int ordinal) {
+  check(status, ordinal, "switching the CUDA context");
+}
+
+}  // namespace
+
+void* driver_symbol(int ordinal, const char* name) {
   void* function = nullptr;
   check(cudaGetDriverEntryPointByVersion(name, &function, kEntryPointVersion, cudaEnableDefault),
         ordinal, "cudaGetDriverEntryPointByVersion");
   if (function == nullptr) {
     core::fail<DeviceError>("cuda:{}: the driver lacks {}; reinstall it", ordinal, name);
   }
-  return reinterpret_cast<Function>(function);
+  return function;
 }
-
-void check_switch(CUresult status, int ordinal) {
-  // The runtime gives its errors the driver's numbers.
-  check(static_cast<cudaError_t>(status), ordinal, "switching the CUDA context");
-}
-
-}  // namespace
 
 Context::Context(int ordinal)
     : ordinal_(ordinal),

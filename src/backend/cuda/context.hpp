@@ -15,6 +15,15 @@ namespace millrace::cuda {
 template <typename Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;
 
+/// A function of the driver. It is fetched at run time, so that a machine without the driver can
+/// still start the program. `ordinal` names the GPU in messages.
+void* driver_symbol(int ordinal, const char* name);
+
+template <typename Function>
+Function driver_function(int ordinal, const char* name) {
+  return reinterpret_cast<Function>(driver_symbol(ordinal, name));
+}
+
 /// A view of one GPU's primary context, which lives as long as the process.
 class Context {
  public:
@@ -68,7 +77,6 @@ class Context {
 
  private:
   int ordinal_;
-  // Fetched at run time, so that a machine without the driver can still start the program.
   decltype(&cuCtxGetCurrent) get_current_ = nullptr;
   decltype(&cuCtxSetCurrent) set_current_ = nullptr;
   CUcontext handle_ = nullptr;

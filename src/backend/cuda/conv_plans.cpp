@@ -9,70 +9,21 @@ namespace millrace::cuda {
 namespace {
 
 constexpr int kTunedCandidates = 10;
-constexpr int kTimedRuns = 3;
-constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr std::int64_t kUnlimited = std::numeric_limits<std::int64_t>::max();
 /// A multiple of this many rows keeps the next piece aligned, whatever the size of a row.
 constexpr std::int64_t kPieceRows = 8;
 /// Output pixels enough for two tiles of 128 on each multiprocessor of a large GPU.
 constexpr std::int64_t kLeastPiecePixels = 32768;
 
-/// Times engines on buffers of its own, so that tuning leaves no trace in the model's.
-class EngineTimer {
- public:
-  EngineTimer(CudaDevice& device, const ConvProblem& problem, const Tuning& tuning)
-      : context_(device.context()),
-        tuning_(tuning),
-        start_(device.create_event(core::EventKind::timing)),
-        stop_(device.create_event(core::EventKind::timing)) {
-    const std::int64_t element = size_of(core::activation_dtype(problem.precision));
-    const auto padded = [&](std::int64_t count) {
-      return core::round_up(count * element, core::kAlignment);
-    };
-    const std::int64_t x = padded(problem.shape.input.elements());
-    const std::int64_t w = padded(problem.shape.weight_elements());
-    const std::int64_t y = padded(problem.shape.output().elements());
-    memory_ = device.allocate(x + w + y);
-    operands_ = {memory_.get(), memory_.get() + x, memory_.get() + x + w, tuning.workspace};
-    tuning.stream->fill_zero(memory_.get(), x + w + y);
+/// For a likely choice, which saves planning others. If it fails, the search will say why.
+bool passes(EngineTrial& trial, const Engine& engine) {
+  try {
+    trial.check(engine);
+    return true;
+  } catch (const DeviceError&) {
+    return false;
   }
-  EngineTimer(const EngineTimer&) = delete;
-  EngineTimer& operator=(const EngineTimer&) = delete;
-
-  ~EngineTimer() {
-    // After a failure, work on the buffers may still be queued.
-    const Context::Scope scope(context_, std::nothrow);
-    tolerate(cudaStreamSynchronize(static_cast<cudaStream_t>(tuning_.stream->native_handle())));
-  }
-
-  /// kNever if cuDNN declines to run the engine after all.
-  double seconds(const Engine& engine) {
-    const Context::Scope scope(context_);
-    // An untimed run loads the kernel, and keeps the GPU busy while the others are enqueued.
-    for (int run = 0; run <= kTimedRuns; ++run) {
-      const cudnnStatus_t status =
-          execute_conv(tuning_.handle, context_.ordinal(), engine.plan, operands_);
-      if (is_refusal(status)) {
-        return kNever;
-      }
-      check(status, context_.ordinal(), "cudnnBackendExecute");
-      if (run == 0) {
-        tuning_.stream->record(*start_);
-      }
-    }
-    tuning_.stream->record(*stop_);
-    stop_->synchronize();
-    return stop_->seconds_since(*start_);
-  }
-
- private:
-  const Context& context_;
-  const Tuning& tuning_;
-  std::unique_ptr<core::Event> start_;
-  std::unique_ptr<core::Event> stop_;
-  core::Memory memory_;
-  ConvOperands operands_;
-};
+}
 
 }  // namespace
 
@@ -84,32 +35,43 @@ ConvPlans::~ConvPlans() {
   // A plan may hold a loaded kernel.
   const Context::Scope scope(device_.context(), std::nothrow);
   engines_.clear();
-  successors_.clear();
+  favourites_.clear();
+  one_of_each_.clear();
 }
 
-const Engine& ConvPlans::choose(const ConvProblem& problem, const Tuning* tuning) {
-  const std::tuple key{name_of(problem), problem.workspace_bytes, tuning != nullptr};
+const Engine& ConvPlans::choose(const ConvProblem& problem, const TrialSite& site,
+                                const core::OpsOptions& options) {
+  const std::tuple key{name_of(problem), problem.workspace_bytes, options.autotune};
   if (const auto known = engines_.find(key); known != engines_.end()) {
     return known->second;
   }
   const Context::Scope scope(device_.context());
-  if (tuning != nullptr) {
-    return engines_.emplace(key, tune(problem, *tuning)).first->second;
-  }
-  if (const Engine& first = favourite(problem); first.workspace_bytes <= problem.workspace_bytes) {
-    return first;
-  }
-  return engines_.emplace(key, chooser_.candidates(problem, 1)[0]).first->second;
+  EngineTrial trial(device_, problem, site);
+  Engine engine = options.autotune ? tune(problem, trial, options.autotune_cache)
+                                   : first_that_works(problem, trial);
+  return engines_.emplace(key, std::move(engine)).first->second;
 }
 
 const Engine& ConvPlans::favourite(ConvProblem problem) {
   problem.workspace_bytes = kUnlimited;
-  const std::tuple key{name_of(problem), kUnlimited, false};
-  if (const auto known = engines_.find(key); known != engines_.end()) {
+  if (const auto known = favourites_.find(name_of(problem)); known != favourites_.end()) {
     return known->second;
   }
   const Context::Scope scope(device_.context());
-  return engines_.emplace(key, chooser_.candidates(problem, 1)[0]).first->second;
+  return favourites_.emplace(name_of(problem), chooser_.candidates(problem, 1)[0]).first->second;
+}
+
+const std::vector<Engine>& ConvPlans::one_of_each(const ConvProblem& problem,
+                                                  const TrialSite& site) {
+  const auto [entry, is_new] =
+      one_of_each_.try_emplace({name_of(problem), problem.workspace_bytes});
+  if (is_new) {
+    const Context::Scope scope(device_.context());
+    const EngineTrial trial(device_, problem, site);
+    entry->second = chooser_.one_of_each(problem);
+    std::erase_if(entry->second, [&](const Engine& engine) { return trial.is_declined(engine); });
+  }
+  return entry->second;
 }
 
 std::int64_t ConvPlans::rows_at_once(const ConvProblem& problem) {
@@ -125,59 +87,35 @@ std::int64_t ConvPlans::rows_at_once(const ConvProblem& problem) {
   return rows;
 }
 
-const Engine* ConvPlans::successor(const ConvProblem& problem, const Engine& refused) {
-  const Context::Scope scope(device_.context());
-  const std::vector<Engine> engines = chooser_.candidates(problem, kTunedCandidates);
-  // The last of that name, so that a list that repeats an engine cannot send us round in circles.
-  const auto found = std::find_if(engines.rbegin(), engines.rend(), [&](const Engine& engine) {
-    return engine.name() == refused.name();
-  });
-  if (found == engines.rbegin() || found == engines.rend()) {
-    return nullptr;
+Engine ConvPlans::first_that_works(const ConvProblem& problem, EngineTrial& trial) {
+  const Engine& first = favourite(problem);
+  if (first.workspace_bytes <= problem.workspace_bytes && passes(trial, first)) {
+    return first;
   }
-  return &successors_.emplace_back(*found.base());
+  return chooser_.candidates(problem, 1, [&](const Engine& engine) { trial.check(engine); })[0];
 }
 
-Engine ConvPlans::tune(const ConvProblem& problem, const Tuning& tuning) {
-  const std::vector<Engine> engines = chooser_.candidates(problem, kTunedCandidates);
+Engine ConvPlans::tune(const ConvProblem& problem, EngineTrial& trial,
+                       const std::string& cache_path) {
   const WarningHandler warn = [this](const std::string& message) { device_.warn(message); };
-  AutotuneCache& cache =
-      caches_.try_emplace(tuning.cache_path, tuning.cache_path, warn).first->second;
+  AutotuneCache& cache = caches_.try_emplace(cache_path, cache_path, warn).first->second;
   const Gpu& gpu = device_.gpu();
   const std::string key = fmt::format("{} with {} multiprocessors; cuDNN {}; workspace {}; {}",
                                       gpu.info.description, gpu.multiprocessors, cudnnGetVersion(),
                                       problem.workspace_bytes, name_of(problem));
   // The file only picks among the candidates, so it cannot bring in an unacceptable engine.
   if (const std::optional<std::string> cached = cache.find(key)) {
-    const auto named = [&](const Engine& engine) { return engine.name() == *cached; };
-    if (const auto found = std::find_if(engines.begin(), engines.end(), named);
-        found != engines.end()) {
-      return *found;
+    for (const Engine& engine : chooser_.candidates(problem, kTunedCandidates)) {
+      if (engine.name() == *cached && passes(trial, engine)) {
+        return engine;
+      }
     }
   }
-  try {
-    const Engine& winner = fastest(engines, problem, tuning);
-    cache.store(key, winner.name());
-    return winner;
-  } catch (const OutOfMemory&) {
-    warn(fmt::format("{} has no memory left to time the {}, so cuDNN's first choice is used",
-                     gpu.info.name, name_of(problem)));
-    return engines.front();
-  }
-}
-
-const Engine& ConvPlans::fastest(const std::vector<Engine>& engines, const ConvProblem& problem,
-                                 const Tuning& tuning) {
-  EngineTimer timer(device_, problem, tuning);
-  const Engine* winner = &engines.front();
-  double best = kNever;
-  for (const Engine& engine : engines) {
-    if (const double seconds = timer.seconds(engine); seconds < best) {
-      best = seconds;
-      winner = &engine;
-    }
-  }
-  return *winner;
+  const std::vector<Engine> engines = chooser_.candidates(
+      problem, kTunedCandidates, [&](const Engine& engine) { trial.check(engine); });
+  const Engine& winner = trial.fastest(engines);
+  cache.store(key, winner.name());
+  return winner;
 }
 
 }  // namespace millrace::cuda

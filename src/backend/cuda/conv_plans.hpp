@@ -1,23 +1,13 @@
 #pragma once
 
-#include <deque>
 #include <map>
 #include <string>
 #include <tuple>
 
 #include "backend/cuda/autotune_cache.hpp"
-#include "backend/cuda/device.hpp"
-#include "backend/cuda/engine_chooser.hpp"
+#include "backend/cuda/engine_trial.hpp"
 
 namespace millrace::cuda {
-
-/// Where candidates are timed.
-struct Tuning {
-  core::Stream* stream = nullptr;
-  cudnnHandle_t handle = nullptr;  ///< Bound to that stream.
-  void* workspace = nullptr;
-  std::string cache_path;
-};
 
 /// The engines chosen on one GPU. Equal problems share one.
 class ConvPlans {
@@ -27,29 +17,32 @@ class ConvPlans {
   ConvPlans& operator=(const ConvPlans&) = delete;
   ~ConvPlans();
 
-  /// The heuristics' first choice or, with `tuning`, the fastest. Valid while this object lives.
-  [[nodiscard]] const Engine& choose(const ConvProblem& problem, const Tuning* tuning);
+  /// The heuristics' first choice among the engines that pass the check or, if the options ask for
+  /// autotuning, the fastest of those. Valid while this object lives.
+  [[nodiscard]] const Engine& choose(const ConvProblem& problem, const TrialSite& site,
+                                     const core::OpsOptions& options);
+  /// The heuristics' first choice if the workspace had no limit. It has not been checked.
+  [[nodiscard]] const Engine& favourite(ConvProblem problem);
+
+  /// Those of EngineChooser::one_of_each that cuDNN agrees to execute, whether right or wrong.
+  [[nodiscard]] const std::vector<Engine>& one_of_each(const ConvProblem& problem,
+                                                       const TrialSite& site);
 
   /// How many rows to convolve in one call: all, unless the heuristics' first choice fits the
   /// workspace only for fewer, and those still fill the GPU. The engines that need no workspace
   /// tend to be the ones without tensor cores.
   [[nodiscard]] std::int64_t rows_at_once(const ConvProblem& problem);
 
-  /// The candidate after one that was planned but would not run, or null if there is none.
-  [[nodiscard]] const Engine* successor(const ConvProblem& problem, const Engine& refused);
-
  private:
-  /// The first choice if the workspace had no limit.
-  const Engine& favourite(ConvProblem problem);
-  Engine tune(const ConvProblem& problem, const Tuning& tuning);
-  const Engine& fastest(const std::vector<Engine>& engines, const ConvProblem& problem,
-                        const Tuning& tuning);
+  Engine first_that_works(const ConvProblem& problem, EngineTrial& trial);
+  Engine tune(const ConvProblem& problem, EngineTrial& trial, const std::string& cache_path);
 
   CudaDevice& device_;
   EngineChooser chooser_;
   /// By name, workspace cap and whether it was timed.
   std::map<std::tuple<std::string, std::int64_t, bool>, Engine> engines_;
-  std::deque<Engine> successors_;
+  std::map<std::string, Engine> favourites_;
+  std::map<std::pair<std::string, std::int64_t>, std::vector<Engine>> one_of_each_;
   std::map<std::string, AutotuneCache> caches_;
 };
 

@@ -25,7 +25,7 @@ void Convolutions::prepare(const core::ConvShape& shape, core::ConvPass pass) {
     open_handle();
   }
   std::byte* workspace = options_.workspace.data() + scratch;
-  const Tuning tuning{&stream_, handle_.get(), workspace, options_.autotune_cache};
+  const TrialSite site{&stream_, handle_.get(), workspace};
   ConvPlans& plans = device_.conv_plans();
   const std::int64_t rows = plans.rows_at_once(problem);
   Prepared prepared{shape, pass, workspace};
@@ -34,11 +34,28 @@ void Convolutions::prepare(const core::ConvShape& shape, core::ConvPass pass) {
     part.shape.input.rows = std::min(rows, shape.input.rows - first);
     core::ConvShape earlier = shape;
     earlier.input.rows = first;
-    prepared.pieces.push_back({part, &plans.choose(part, options_.autotune ? &tuning : nullptr),
+    prepared.pieces.push_back({part, &plans.choose(part, site, options_),
                                earlier.input.elements() * element,
                                earlier.output().elements() * element});
   }
   prepared_.push_back(std::move(prepared));
+}
+
+std::optional<core::ConvEngine> Convolutions::next_engine(const core::ConvShape& shape,
+                                                          core::ConvPass pass) {
+  Prepared& prepared = require(shape, pass);
+  Piece& piece = prepared.pieces.front();
+  const TrialSite site{&stream_, handle_.get(), prepared.workspace};
+  const std::vector<Engine>& engines = device_.conv_plans().one_of_each(piece.problem, site);
+  if (prepared.engines_tried < engines.size()) {
+    piece.engine = &engines[prepared.engines_tried++];
+    return core::ConvEngine{
+        piece.engine->name(),
+        std::ranges::count(piece.engine->notes, CUDNN_NUMERICAL_NOTE_WINOGRAD) > 0};
+  }
+  prepared.engines_tried = 0;
+  piece.engine = &device_.conv_plans().choose(piece.problem, site, options_);
+  return std::nullopt;
 }
 
 void Convolutions::forward(const core::ConvShape& shape, const void* x, const void* w, void* y) {
@@ -64,42 +81,30 @@ Convolutions::Prepared* Convolutions::find(const core::ConvShape& shape, core::C
   return found != prepared_.end() ? &*found : nullptr;
 }
 
-void Convolutions::run(const core::ConvShape& shape, core::ConvPass pass,
-                       const ConvOperands& operands, const std::function<void()>& after_piece) {
+Convolutions::Prepared& Convolutions::require(const core::ConvShape& shape, core::ConvPass pass) {
   Prepared* prepared = find(shape, pass);
   if (prepared == nullptr) {
     core::fail("the {} was not prepared; call prepare_conv first",
                name_of({shape, pass, options_.precision}));
   }
-  for (Piece& piece : prepared->pieces) {
-    execute(piece, {.x = static_cast<const std::byte*>(operands.x) + piece.x_offset,
-                    .w = operands.w,
-                    .y = static_cast<const std::byte*>(operands.y) + piece.y_offset,
-                    .workspace = prepared->workspace});
+  return *prepared;
+}
+
+void Convolutions::run(const core::ConvShape& shape, core::ConvPass pass,
+                       const ConvOperands& operands, const std::function<void()>& after_piece) {
+  const Prepared& prepared = require(shape, pass);
+  for (const Piece& piece : prepared.pieces) {
+    device_.context().call("cudnnBackendExecute", [&] {
+      return execute_conv(handle_.get(), device_.gpu().ordinal, piece.engine->plan,
+                          {.x = static_cast<const std::byte*>(operands.x) + piece.x_offset,
+                           .w = operands.w,
+                           .y = static_cast<const std::byte*>(operands.y) + piece.y_offset,
+                           .workspace = prepared.workspace});
+    });
     if (after_piece) {
       after_piece();
     }
   }
-}
-
-/// An engine that was planned may still decline to run. That shows at its first use, in the
-/// warm-up, so its successor is in place before anything is captured.
-void Convolutions::execute(Piece& piece, const ConvOperands& operands) {
-  const Context::Scope scope(device_.context());
-  const int ordinal = device_.gpu().ordinal;
-  cudnnStatus_t status = execute_conv(handle_.get(), ordinal, piece.engine->plan, operands);
-  while (is_refusal(status)) {
-    const std::string reason = explain(status);
-    const Engine* next = device_.conv_plans().successor(piece.problem, *piece.engine);
-    if (next == nullptr) {
-      core::fail<DeviceError>(
-          "cuda:{}: cuDNN declines to run the {}: {}; change the micro-batch size or the precision",
-          ordinal, name_of(piece.problem), reason);
-    }
-    piece.engine = next;
-    status = execute_conv(handle_.get(), ordinal, piece.engine->plan, operands);
-  }
-  check(status, ordinal, "cudnnBackendExecute");
 }
 
 void Convolutions::open_handle() {

@@ -14,6 +14,8 @@ class Convolutions {
       : device_(device), stream_(stream), options_(std::move(options)) {}
 
   void prepare(const core::ConvShape& shape, core::ConvPass pass);
+  /// See Ops::next_conv_engine.
+  std::optional<core::ConvEngine> next_engine(const core::ConvShape& shape, core::ConvPass pass);
 
   void forward(const core::ConvShape& shape, const void* x, const void* w, void* y);
   void input_gradient(const core::ConvShape& shape, const void* dy, const void* w, void* dx);
@@ -36,12 +38,13 @@ class Convolutions {
     core::ConvPass pass;
     std::byte* workspace;
     std::vector<Piece> pieces;
+    std::size_t engines_tried = 0;
   };
 
   [[nodiscard]] Prepared* find(const core::ConvShape& shape, core::ConvPass pass);
+  [[nodiscard]] Prepared& require(const core::ConvShape& shape, core::ConvPass pass);
   void run(const core::ConvShape& shape, core::ConvPass pass, const ConvOperands& operands,
            const std::function<void()>& after_piece = {});
-  void execute(Piece& piece, const ConvOperands& operands);
   void open_handle();
 
   CudaDevice& device_;

@@ -34,40 +34,47 @@ const Cublas& cublas() {
   return library;
 }
 
-template <typename Function>
-Function* find(const char* name) {
-  return reinterpret_cast<Function*>(cublas().handle != nullptr ? ::dlsym(cublas().handle, name)
-                                                                : nullptr);
+/// cuBLAS's own function of the same name and type as `kStandIn`. It is looked up once.
+template <auto kStandIn>
+auto find(const char* name) {
+  static const auto function = reinterpret_cast<decltype(kStandIn)>(
+      cublas().handle != nullptr ? ::dlsym(cublas().handle, name) : nullptr);
+  return function;
 }
 
-/// The arguments' types must be the parameters' own.
-template <typename... Arguments>
+template <auto kStandIn, typename... Arguments>
 cublasStatus_t call(const char* name, Arguments... arguments) {
-  auto* const function = find<cublasStatus_t(Arguments...)>(name);
+  const auto function = find<kStandIn>(name);
   return function != nullptr ? function(arguments...) : CUBLAS_STATUS_NOT_INITIALIZED;
 }
+
+/// C++ has overloads of this name.
+using GemmEx = cublasStatus_t (*)(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int,
+                                  int, const void*, const void*, cudaDataType, int, const void*,
+                                  cudaDataType, int, const void*, void*, cudaDataType, int,
+                                  cublasComputeType_t, cublasGemmAlgo_t);
 
 }  // namespace
 
 // NOLINTBEGIN(readability-identifier-naming)
 cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
-  return call(__func__, handle);
+  return call<cublasCreate_v2>(__func__, handle);
 }
 
 cublasStatus_t cublasDestroy_v2(cublasHandle_t handle) {
-  return call(__func__, handle);
+  return call<cublasDestroy_v2>(__func__, handle);
 }
 
 cublasStatus_t cublasSetStream_v2(cublasHandle_t handle, cudaStream_t stream) {
-  return call(__func__, handle, stream);
+  return call<cublasSetStream_v2>(__func__, handle, stream);
 }
 
 cublasStatus_t cublasSetWorkspace_v2(cublasHandle_t handle, void* workspace, size_t bytes) {
-  return call(__func__, handle, workspace, bytes);
+  return call<cublasSetWorkspace_v2>(__func__, handle, workspace, bytes);
 }
 
 cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
-  return call(__func__, handle, mode);
+  return call<cublasSetMathMode>(__func__, handle, mode);
 }
 
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa,
@@ -76,12 +83,12 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa,
                             cudaDataType b_type, int ldb, const void* beta, void* c,
                             cudaDataType c_type, int ldc, cublasComputeType_t compute,
                             cublasGemmAlgo_t algorithm) {
-  return call(__func__, handle, transa, transb, m, n, k, alpha, a, a_type, lda, b, b_type, ldb,
-              beta, c, c_type, ldc, compute, algorithm);
+  return call<GemmEx{cublasGemmEx}>(__func__, handle, transa, transb, m, n, k, alpha, a, a_type,
+                                    lda, b, b_type, ldb, beta, c, c_type, ldc, compute, algorithm);
 }
 
 const char* cublasGetStatusString(cublasStatus_t status) {
-  auto* const function = find<const char*(cublasStatus_t)>(__func__);
+  const auto function = find<cublasGetStatusString>(__func__);
   return function != nullptr ? function(status) : cublas().problem.c_str();
 }
 // NOLINTEND(readability-identifier-naming)

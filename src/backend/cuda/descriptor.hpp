@@ -28,6 +28,8 @@ constexpr cudnnBackendAttributeType_t attribute_type() {
     return CUDNN_TYPE_HEUR_MODE;
   } else if constexpr (std::is_same_v<T, cudnnBackendKnobType_t>) {
     return CUDNN_TYPE_KNOB_TYPE;
+  } else if constexpr (std::is_same_v<T, cudnnBackendBehaviorNote_t>) {
+    return CUDNN_TYPE_BEHAVIOR_NOTE;
   } else {
     static_assert(std::is_same_v<T, cudnnBackendNumericalNote_t>);
     return CUDNN_TYPE_NUMERICAL_NOTE;

@@ -1,6 +1,7 @@
 #include "backend/cuda/device.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 
 #include "backend/cuda/collective.hpp"
@@ -31,12 +32,48 @@ core::Memory allocate_with(const Context& context, std::int64_t bytes, const cha
   return context.own(static_cast<std::byte*>(data), release);
 }
 
+constexpr int kMostHardwareQueues = 32;
+
+int hardware_queues() {
+  const std::string setting = core::environment("CUDA_DEVICE_MAX_CONNECTIONS");
+  const auto queues = std::strtol(setting.c_str(), nullptr, 10);
+  return queues > 0 ? static_cast<int>(std::min<long>(queues, kMostHardwareQueues)) : 8;
+}
+
 }  // namespace
 
-CudaDevice::CudaDevice(Gpu gpu, DeviceOptions options)
-    : gpu_(std::move(gpu)), options_(std::move(options)), context_(gpu_.ordinal) {}
+CudaDevice::CudaDevice(Gpu gpu, DeviceOptions options, std::shared_ptr<Watchdog> watchdog)
+    : gpu_(std::move(gpu)),
+      options_(std::move(options)),
+      context_(gpu_.ordinal),
+      watchdog_(std::move(watchdog)) {}
 
-CudaDevice::~CudaDevice() = default;
+CudaDevice::~CudaDevice() {
+  watchdog_->forget(*this);
+}
+
+void CudaDevice::start_watching() {
+  if (!probe_) {
+    probe_ = create_event(core::EventKind::ordering);
+    watchdog_->watch(*this, context_);
+  }
+}
+
+void CudaDevice::inspect(double /*seconds*/) {
+  static_cast<void>(probe_->finished());
+}
+
+void CudaDevice::count_streams(int change) {
+  const int streams = streams_ += change;
+  if (change > 0 && streams > hardware_queues() && !warned_of_queues_.exchange(true)) {
+    warn(fmt::format(
+        "{} has more streams than its {} hardware queues, so work may wait for unrelated work; {}",
+        gpu_.info.name, hardware_queues(),
+        hardware_queues() < kMostHardwareQueues
+            ? "set CUDA_DEVICE_MAX_CONNECTIONS=32 before the process first uses CUDA"
+            : "put fewer stages or members on one GPU"));
+  }
+}
 
 CudaDevice& CudaDevice::of(core::Device& device) {
   auto* gpu = dynamic_cast<CudaDevice*>(&device);
@@ -90,11 +127,11 @@ core::Memory CudaDevice::allocate_pinned(std::int64_t bytes) {
 }
 
 std::unique_ptr<core::Stream> CudaDevice::create_stream(core::StreamRole role) {
-  return make_stream(context_, role);
+  return make_stream(*this, role);
 }
 
 std::unique_ptr<core::Event> CudaDevice::create_event(core::EventKind kind) {
-  return make_event(context_, kind);
+  return make_event(*this, kind);
 }
 
 std::unique_ptr<core::Ops> CudaDevice::create_ops(core::Stream& stream,
@@ -117,7 +154,13 @@ void CudaDevice::connect(core::Device& peer) {
   if (other.gpu_.ordinal == gpu_.ordinal || connected_.contains(other.gpu_.ordinal)) {
     return;
   }
-  open_link(*this, other, options_.peer_access && other.options_.peer_access);
+  if (open_link(*this, other, options_.peer_access && other.options_.peer_access) ==
+      Route::around_corrupt_link) {
+    corrupting_peer_ = other.gpu_.info.name;
+    other.corrupting_peer_ = gpu_.info.name;
+  }
+  start_watching();
+  other.start_watching();
   connected_.insert(other.gpu_.ordinal);
   other.connected_.insert(gpu_.ordinal);
 }
@@ -152,12 +195,13 @@ std::vector<std::shared_ptr<core::Device>> open(const std::vector<int>& ordinals
   for (const int ordinal : ordinals) {
     gpus.try_emplace(ordinal, find_usable_gpu(ordinal));
   }
+  const auto watchdog = std::make_shared<Watchdog>(options);
   std::map<int, std::shared_ptr<core::Device>> devices;
   std::vector<std::shared_ptr<core::Device>> entries;
   for (const int ordinal : ordinals) {
     std::shared_ptr<core::Device>& device = devices[ordinal];
     if (!device) {
-      device = std::make_shared<CudaDevice>(gpus.at(ordinal), options);
+      device = std::make_shared<CudaDevice>(gpus.at(ordinal), options, watchdog);
     }
     entries.push_back(device);
   }

@@ -1,20 +1,22 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <set>
 #include <string>
 
 #include "backend/cuda/context.hpp"
 #include "backend/cuda/inventory.hpp"
+#include "backend/cuda/watchdog.hpp"
 #include "core/device.hpp"
 
 namespace millrace::cuda {
 
 class ConvPlans;
 
-class CudaDevice final : public core::Device {
+class CudaDevice final : public core::Device, private Watchdog::Subject {
  public:
-  CudaDevice(Gpu gpu, DeviceOptions options);
+  CudaDevice(Gpu gpu, DeviceOptions options, std::shared_ptr<Watchdog> watchdog);
   ~CudaDevice() override;
 
   /// Throws InvalidArgument for a device of another kind.
@@ -22,7 +24,7 @@ class CudaDevice final : public core::Device {
 
   [[nodiscard]] const DeviceInfo& info() const override { return gpu_.info; }
   [[nodiscard]] core::Traits traits() const override {
-    return {.graphs = true, .needs_warm_up = true};
+    return {.graphs = true, .needs_warm_up = true, .reserved_bytes = 512 << 20};
   }
   [[nodiscard]] std::int64_t free_bytes() override;
   void check_residence(const std::string& name, const TensorView& view) override;
@@ -40,7 +42,16 @@ class CudaDevice final : public core::Device {
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] const DeviceOptions& options() const { return options_; }
+  [[nodiscard]] Watchdog& watchdog() const { return *watchdog_; }
   void warn(const std::string& message) const;
+
+  /// From now on others wait for this GPU, so the watchdog looks out for its faults.
+  void start_watching();
+  /// A GPU whose direct link with this one failed the check in `connect`; empty if there is none.
+  [[nodiscard]] const std::string& corrupting_peer() const { return corrupting_peer_; }
+  /// Keeps count of the streams that exist, and warns once if they outnumber the hardware queues.
+  void count_streams(int change);
 
   /// Shared by all of the device's Ops. cuDNN starts on the first call.
   [[nodiscard]] ConvPlans& conv_plans();
@@ -53,9 +64,16 @@ class CudaDevice final : public core::Device {
   [[nodiscard]] LastCollective& last_collective() { return last_collective_; }
 
  private:
+  void inspect(double seconds) override;
+
   Gpu gpu_;
   DeviceOptions options_;
   Context context_;
+  std::shared_ptr<Watchdog> watchdog_;
+  std::unique_ptr<core::Event> probe_;  ///< Never recorded: asking about it reveals a fault.
+  std::atomic<int> streams_ = 0;
+  std::atomic<bool> warned_of_queues_ = false;
+  std::string corrupting_peer_;
   std::unique_ptr<ConvPlans> conv_plans_;
   std::set<int> connected_;
   LastCollective last_collective_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "core/text.hpp"
 
@@ -11,6 +12,16 @@ namespace {
 Descriptor engine_in(const Descriptor& configuration) {
   return configuration.children(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
       .at(0);
+}
+
+bool is_plain(const Descriptor& engine) {
+  const auto behaviour = engine.values<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
+                                                                   CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
+  const auto notes = engine.values<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
+                                                                CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+  return std::ranges::count(behaviour, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) +
+             std::ranges::count(notes, CUDNN_NUMERICAL_NOTE_FFT) ==
+         0;
 }
 
 }  // namespace
@@ -46,7 +57,8 @@ EngineChooser::EngineChooser(const Context& context, WarningHandler on_warning)
       on_warning_(std::move(on_warning)),
       handle_(context.create<cudnnHandle_t>("cudnnCreate", cudnnCreate, cudnnDestroy)) {}
 
-std::vector<Engine> EngineChooser::candidates(const ConvProblem& problem, int limit) const {
+std::vector<Engine> EngineChooser::candidates(
+    const ConvProblem& problem, int limit, const std::function<void(const Engine&)>& check) const {
   const Context::Scope scope(context_);
   const Descriptor graph = make_conv_graph(problem, handle_.get(), context_.ordinal());
   std::vector<Engine> engines;
@@ -54,18 +66,20 @@ std::vector<Engine> EngineChooser::candidates(const ConvProblem& problem, int li
   std::string failure;
   for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
     for (const Descriptor& configuration : suggest(graph, mode)) {
-      std::optional<Engine> engine;
       try {
-        engine = build(configuration, problem.precision);
-      } catch (const DeviceError& error) {
         // With a real device, planning loads the engine's code, and may compile it first.
-        failure = error.what();
-      }
-      if (engine && engine->workspace_bytes > problem.workspace_bytes) {
-        least_workspace = std::min(engine->workspace_bytes, least_workspace.value_or(INT64_MAX));
-      } else if (engine) {
-        engine->from_fallback = mode == CUDNN_HEUR_MODE_FALLBACK;
-        engines.push_back(std::move(*engine));
+        std::optional<Engine> engine = build(configuration, problem.precision);
+        if (engine && engine->workspace_bytes > problem.workspace_bytes) {
+          least_workspace = std::min(engine->workspace_bytes, least_workspace.value_or(INT64_MAX));
+        } else if (engine) {
+          if (check) {
+            check(*engine);
+          }
+          engine->from_fallback = mode == CUDNN_HEUR_MODE_FALLBACK;
+          engines.push_back(std::move(*engine));
+        }
+      } catch (const DeviceError& error) {
+        failure = failure.empty() ? error.what() : failure;
       }
       if (std::ssize(engines) == limit) {
         break;
@@ -80,7 +94,7 @@ std::vector<Engine> EngineChooser::candidates(const ConvProblem& problem, int li
     }
   }
   if (!failure.empty()) {
-    throw DeviceError(failure);
+    core::fail<DeviceError>("no engine works for the {}: {}", name_of(problem), failure);
   }
   if (least_workspace) {
     core::fail(
@@ -93,6 +107,28 @@ std::vector<Engine> EngineChooser::candidates(const ConvProblem& problem, int li
       "on cuda:{}, cuDNN has no deterministic engine for the {}; change the layer's shape or the "
       "precision",
       context_.ordinal(), name_of(problem));
+}
+
+std::vector<Engine> EngineChooser::one_of_each(const ConvProblem& problem) const {
+  const Context::Scope scope(context_);
+  const Descriptor graph = make_conv_graph(problem, handle_.get(), context_.ordinal());
+  std::vector<Engine> engines;
+  std::set<std::int64_t> taken;
+  for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    for (const Descriptor& configuration : suggest(graph, mode)) {
+      const Descriptor kind = engine_in(configuration);
+      const auto number = kind.value<std::int64_t>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX);
+      if (taken.contains(number) || !is_plain(kind)) {
+        continue;
+      }
+      std::optional<Engine> engine = build(configuration, problem.precision);
+      if (engine && engine->workspace_bytes <= problem.workspace_bytes) {
+        taken.insert(number);
+        engines.push_back(std::move(*engine));
+      }
+    }
+  }
+  return engines;
 }
 
 std::vector<Descriptor> EngineChooser::suggest(const Descriptor& graph,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -33,9 +34,16 @@ class EngineChooser {
 
   /// Between one and `limit` acceptable engines that fit the workspace, best guess first. They come
   /// from cuDNN's heuristics or, if none of those will do, from its fallback list. Throws
-  /// InvalidArgument if there is none. An engine that fails to load is passed over with a warning,
-  /// and its DeviceError is thrown only if no other is left.
-  [[nodiscard]] std::vector<Engine> candidates(const ConvProblem& problem, int limit) const;
+  /// InvalidArgument if there is none. An engine that fails to load, or for which `check` throws
+  /// DeviceError, is passed over with a warning. That error is thrown only if no other is left.
+  [[nodiscard]] std::vector<Engine> candidates(
+      const ConvProblem& problem, int limit,
+      const std::function<void(const Engine&)>& check = {}) const;
+
+  /// Every acceptable engine that fits the workspace, each with its best knobs. Left out are those
+  /// that take seconds to compile, and those that use FFTs, whose rounding errors follow other
+  /// bounds.
+  [[nodiscard]] std::vector<Engine> one_of_each(const ConvProblem& problem) const;
 
  private:
   [[nodiscard]] std::vector<Descriptor> suggest(const Descriptor& graph,

@@ -5,8 +5,8 @@
 #include <fstream>
 #include <sstream>
 
+#include "backend/cuda/context.hpp"
 #include "backend/cuda/cuda.hpp"
-#include "backend/cuda/status.hpp"
 #include "core/text.hpp"
 #include "kernels/cuda/launchers.hpp"
 
@@ -58,6 +58,21 @@ std::string problem_with(int capability) {
   return "";
 }
 
+/// From the driver, which promises that each MIG slice has its own.
+std::string uuid_of(int ordinal) {
+  CUdevice device = 0;
+  CUuuid uuid{};
+  check(driver_function<decltype(&cuDeviceGet)>(ordinal, "cuDeviceGet")(&device, ordinal), ordinal,
+        "cuDeviceGet");
+  check(driver_function<decltype(&cuDeviceGetUuid)>(ordinal, "cuDeviceGetUuid")(&uuid, device),
+        ordinal, "cuDeviceGetUuid");
+  std::string text;
+  for (const char byte : uuid.bytes) {
+    text += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  }
+  return text.insert(20, "-").insert(16, "-").insert(12, "-").insert(8, "-");
+}
+
 Gpu inspect(int ordinal, int count) {
   Gpu gpu{.info = {.name = fmt::format("cuda:{}", ordinal),
                    .description = kUnknownModel,
@@ -78,6 +93,9 @@ Gpu inspect(int ordinal, int count) {
   if (!gpu.info.problem.empty()) {
     return gpu;
   }
+  gpu.info.uuid = uuid_of(ordinal);
+  gpu.bus_id = fmt::format("{:x}:{:x}:{:x}", properties.pciDomainID, properties.pciBusID,
+                           properties.pciDeviceID);
   gpu.info.precisions = {Precision::fp32};
   if (gpu.capability >= kTensorFloatCapability) {
     gpu.info.precisions = {Precision::fp32, Precision::tf32, Precision::bf16};

@@ -15,30 +15,28 @@ bool reaches(const CudaDevice& from, const CudaDevice& to) {
   return std::find(peers.begin(), peers.end(), to.info().name) != peers.end();
 }
 
-/// Returns false if the GPU has all the peers that it can have.
-bool enable_access(const CudaDevice& from, const CudaDevice& to) {
+enum class Access : std::uint8_t { off, ours, someone_elses };
+
+/// It stays off if the GPU cannot reach the other, or has all the peers that it can have.
+Access enable_access(const CudaDevice& from, const CudaDevice& to) {
+  if (!reaches(from, to)) {
+    return Access::off;
+  }
   const Context::Scope scope(from.context());
   const cudaError_t status = cudaDeviceEnablePeerAccess(to.gpu().ordinal, 0);
   if (status == cudaErrorPeerAccessAlreadyEnabled || status == cudaErrorTooManyPeers) {
     tolerate(status);
-  } else {
-    check(status, from.gpu().ordinal, "cudaDeviceEnablePeerAccess");
+    return status == cudaErrorTooManyPeers ? Access::off : Access::someone_elses;
   }
-  return status != cudaErrorTooManyPeers;
+  check(status, from.gpu().ordinal, "cudaDeviceEnablePeerAccess");
+  return Access::ours;
 }
 
-/// The driver stages a copy through the host unless access is enabled. Access belongs to the
-/// process, so it may be on although these devices never asked for it.
-void disable_access(const CudaDevice& from, const CudaDevice& to) {
-  if (!reaches(from, to)) {
-    return;
-  }
-  const Context::Scope scope(from.context());
-  const cudaError_t status = cudaDeviceDisablePeerAccess(to.gpu().ordinal);
-  if (status == cudaErrorPeerAccessNotEnabled) {
-    tolerate(status);
-  } else {
-    check(status, from.gpu().ordinal, "cudaDeviceDisablePeerAccess");
+/// Without access, the driver stages a copy through the host.
+void disable_access(const CudaDevice& from, const CudaDevice& to, Access access) {
+  if (access == Access::ours) {
+    from.context().call("cudaDeviceDisablePeerAccess",
+                        [&] { return cudaDeviceDisablePeerAccess(to.gpu().ordinal); });
   }
 }
 
@@ -72,27 +70,38 @@ bool delivers(CudaDevice& from, CudaDevice& to) {
 
 }  // namespace
 
-void open_link(CudaDevice& first, CudaDevice& second, bool direct) {
+Route open_link(CudaDevice& first, CudaDevice& second, bool direct) {
   const auto sound = [&] { return delivers(first, second) && delivers(second, first); };
-  const bool enabled = direct && reaches(first, second) && reaches(second, first) &&
-                       enable_access(first, second) && enable_access(second, first);
-  if (enabled && sound()) {
-    return;
+  // Even if it is not wanted: nothing else tells whether it is on already.
+  const Access there = enable_access(first, second);
+  const Access back = enable_access(second, first);
+  const bool tried = direct && there != Access::off && back != Access::off;
+  if (tried && sound()) {
+    return Route::direct;
   }
-  disable_access(first, second);
-  disable_access(second, first);
+  disable_access(first, second, there);
+  disable_access(second, first, back);
+  const std::string pair = fmt::format("{} and {}", first.info().name, second.info().name);
+  const bool stays_on = there == Access::someone_elses || back == Access::someone_elses;
   if (!sound()) {
     core::fail<DeviceError>(
-        "copies between {} and {} deliver wrong bytes even through the host; check the GPUs and "
-        "their driver, or use one of them",
-        first.info().name, second.info().name);
+        "copies between {} deliver wrong bytes {}", pair,
+        stays_on ? "over the peer link that this process has enabled; leave peer access off, or "
+                   "turn off the IOMMU or PCIe ACS"
+                 : "even through the host; check the GPUs and their driver, or use one of them");
   }
-  if (enabled) {
+  if (tried) {
     first.warn(fmt::format(
-        "the peer link between {} and {} corrupts data, so their copies go through the host; turn "
-        "off the IOMMU or PCIe ACS, and until then set NCCL_P2P_DISABLE=1 if there are replicas",
-        first.info().name, second.info().name));
+        "the peer link between {} corrupts data, so their copies go through the host; turn off the "
+        "IOMMU or PCIe ACS",
+        pair));
+    return Route::around_corrupt_link;
   }
+  if (stays_on && !direct) {
+    first.warn(fmt::format(
+        "this process has already enabled peer access between {}, so their copies use it", pair));
+  }
+  return stays_on ? Route::direct : Route::through_host;
 }
 
 }  // namespace millrace::cuda

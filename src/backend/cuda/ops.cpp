@@ -24,6 +24,10 @@ class CudaOps final : public core::Ops {
   void prepare_conv(const core::ConvShape& shape, core::ConvPass pass) override {
     convolutions_.prepare(shape, pass);
   }
+  std::optional<core::ConvEngine> next_conv_engine(const core::ConvShape& shape,
+                                                   core::ConvPass pass) override {
+    return convolutions_.next_engine(shape, pass);
+  }
   void conv_forward(const core::ConvShape& shape, const void* x, const void* w, void* y) override {
     convolutions_.forward(shape, x, w, y);
   }

@@ -83,6 +83,11 @@ void check(cudaError_t status, int ordinal, const char* what) {
   }
 }
 
+void check(CUresult status, int ordinal, const char* what) {
+  // The runtime gives its errors the driver's numbers.
+  check(static_cast<cudaError_t>(status), ordinal, what);
+}
+
 void check(cublasStatus_t status, int ordinal, const char* what) {
   if (status != CUBLAS_STATUS_SUCCESS) {
     throw_failure(ordinal, what, std::string(cublasGetStatusString(status)) + remedy_for(status));
@@ -96,7 +101,7 @@ void check(cudnnStatus_t status, int ordinal, const char* what) {
 }
 
 void check(ncclResult_t status, int ordinal, const char* what) {
-  if (status != ncclSuccess) {
+  if (status != ncclSuccess && status != ncclInProgress) {
     // The status alone does not tell a full GPU from a small /dev/shm.
     const std::string detail = ncclGetLastError(nullptr);
     throw_failure(ordinal, what,

@@ -5,6 +5,7 @@
 #include <string>
 
 #include <cublas_v2.h>
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <cudnn.h>
 #include <nccl.h>
@@ -13,6 +14,7 @@ namespace millrace::cuda {
 
 /// Each throws DeviceError, naming the GPU and `what` was called, unless the status is success.
 void check(cudaError_t status, int ordinal, const char* what);
+void check(CUresult status, int ordinal, const char* what);
 void check(cublasStatus_t status, int ordinal, const char* what);
 void check(cudnnStatus_t status, int ordinal, const char* what);
 void check(ncclResult_t status, int ordinal, const char* what);

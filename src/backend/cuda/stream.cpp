@@ -4,17 +4,16 @@
 
 #include <nvtx3/nvToolsExt.h>
 
-#include "backend/cuda/device.hpp"
-
 namespace millrace::cuda {
 namespace {
 
 class CudaEvent final : public core::Event {
  public:
-  CudaEvent(const Context& context, core::EventKind kind) : context_(context) {
+  CudaEvent(const CudaDevice& device, core::EventKind kind)
+      : context_(device.context()), watchdog_(device.watchdog()) {
     const unsigned flags =
         cudaEventBlockingSync | (kind == core::EventKind::timing ? 0 : cudaEventDisableTiming);
-    event_ = context.create<cudaEvent_t>(
+    event_ = context_.create<cudaEvent_t>(
         "cudaEventCreateWithFlags",
         [&](cudaEvent_t* event) { return cudaEventCreateWithFlags(event, flags); },
         cudaEventDestroy);
@@ -30,11 +29,13 @@ class CudaEvent final : public core::Event {
       return false;
     }
     check(status, context_.ordinal(), "enqueued work");
+    watchdog_.require_healthy();
     return true;
   }
 
   void synchronize() override {
     context_.call("enqueued work", [&] { return cudaEventSynchronize(event_.get()); });
+    watchdog_.require_healthy();
   }
 
   double seconds_since(core::Event& earlier) override {
@@ -59,6 +60,7 @@ class CudaEvent final : public core::Event {
 
  private:
   Context context_;
+  const Watchdog& watchdog_;
   Owned<cudaEvent_t> event_;
 };
 
@@ -84,11 +86,16 @@ cudaError_t drain_and_destroy(cudaStream_t stream) {
 
 class CudaStream final : public core::Stream {
  public:
-  CudaStream(const Context& context, core::StreamRole role)
-      : context_(context),
-        stream_(context.create<cudaStream_t>(
+  CudaStream(CudaDevice& device, core::StreamRole role)
+      : device_(device),
+        context_(device.context()),
+        stream_(context_.create<cudaStream_t>(
             "creating a stream", [&](cudaStream_t* stream) { return create_stream(stream, role); },
-            drain_and_destroy)) {}
+            drain_and_destroy)) {
+    device_.count_streams(1);
+  }
+
+  ~CudaStream() override { device_.count_streams(-1); }
 
   void record(core::Event& event) override {
     context_.call("cudaEventRecord",
@@ -104,6 +111,7 @@ class CudaStream final : public core::Stream {
 
   void synchronize() override {
     context_.call("enqueued work", [&] { return cudaStreamSynchronize(stream_.get()); });
+    device_.watchdog().require_healthy();
   }
 
   void upload(void* destination, const void* host, std::int64_t bytes) override {
@@ -208,18 +216,19 @@ class CudaStream final : public core::Stream {
     return graph;
   }
 
+  CudaDevice& device_;
   Context context_;
   Owned<cudaStream_t> stream_;
 };
 
 }  // namespace
 
-std::unique_ptr<core::Stream> make_stream(const Context& context, core::StreamRole role) {
-  return std::make_unique<CudaStream>(context, role);
+std::unique_ptr<core::Stream> make_stream(CudaDevice& device, core::StreamRole role) {
+  return std::make_unique<CudaStream>(device, role);
 }
 
-std::unique_ptr<core::Event> make_event(const Context& context, core::EventKind kind) {
-  return std::make_unique<CudaEvent>(context, kind);
+std::unique_ptr<core::Event> make_event(const CudaDevice& device, core::EventKind kind) {
+  return std::make_unique<CudaEvent>(device, kind);
 }
 
 }  // namespace millrace::cuda

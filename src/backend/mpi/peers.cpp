@@ -62,7 +62,7 @@ class MpiPeers final : public core::Peers {
  public:
   /// The thread shares the poller, so that it can be left behind inside a call that never returns.
   MpiPeers(std::optional<int> communicator, const ProcessOptions& options)
-      : poller_(std::make_shared<Poller>(options)),
+      : poller_(std::make_shared<Poller>(options, arrivals)),
         thread_([poller = poller_, communicator] { poller->serve(communicator); }) {}
 
   ~MpiPeers() override {
@@ -93,6 +93,8 @@ class MpiPeers final : public core::Peers {
   std::unique_ptr<core::Channel> open_channel() override {
     return std::make_unique<MpiChannel>(*poller_, ++channels_);
   }
+
+  void require_alive() override { poller_->require_alive(); }
 
   void abandon(const std::string& reason, int status) override {
     poller_->abandon({fmt::format("rank {} failed: {}", place_.index, reason), status});

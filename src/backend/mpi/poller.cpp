@@ -56,7 +56,7 @@ void Poller::fail(const ProcessFailure& failure, bool tell_handler) {
 void Poller::serve(std::optional<int> communicator) {
   try {
     session_ = open_session(communicator);
-    watch_.emplace(session_, options_.timeout_seconds);
+    watch_.emplace(session_, options_.timeout_seconds, *arrivals_);
     enter(Phase::working);
     if (const std::optional<ProcessFailure> failure = work()) {
       fail(*failure, true);
@@ -192,11 +192,16 @@ void Poller::run(Start start) {
   done.get();
 }
 
-void Poller::announce(int channel) {
+void Poller::require_alive() {
   const std::lock_guard lock(mutex_);
   if (failure_) {
     std::rethrow_exception(failure_);
   }
+}
+
+void Poller::announce(int channel) {
+  require_alive();
+  const std::lock_guard lock(mutex_);
   ++announced_[channel];
 }
 

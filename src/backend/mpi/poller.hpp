@@ -17,7 +17,8 @@ class Poller {
   /// Starts non-blocking calls on the polling thread.
   using Start = std::function<std::vector<MPI_Request>(const Session&)>;
 
-  explicit Poller(ProcessOptions options) : options_(std::move(options)) {}
+  Poller(ProcessOptions options, std::shared_ptr<core::Arrivals> arrivals)
+      : options_(std::move(options)), arrivals_(std::move(arrivals)) {}
 
   /// The thread's body.
   void serve(std::optional<int> communicator);
@@ -29,6 +30,8 @@ class Poller {
 
   /// Waits for the requests.
   void run(Start start);
+  /// Throws the job's failure, if it has one.
+  void require_alive();
   void announce(int channel);
   void close_channel(int channel);
   /// Waits for the others to have been told.
@@ -53,6 +56,7 @@ class Poller {
   [[nodiscard]] std::chrono::duration<double> timeout() const;
 
   const ProcessOptions options_;
+  const std::shared_ptr<core::Arrivals> arrivals_;
 
   // The polling thread's alone. The watch stays after a failure, since MPI may hold its notes.
   Session session_;

@@ -16,12 +16,13 @@ constexpr auto kAlarmPatience = std::chrono::milliseconds(200);
 
 }  // namespace
 
-Watch::Watch(const Session& session, double timeout_seconds)
+Watch::Watch(const Session& session, double timeout_seconds, core::Arrivals& arrivals)
     : control_(session.control),
       place_(session.place),
       next_((place_.index + 1) % place_.count),
       previous_((place_.index + place_.count - 1) % place_.count),
-      timeout_(timeout_seconds) {}
+      timeout_(timeout_seconds),
+      arrivals_(arrivals) {}
 
 Clock::duration Watch::interval() const {
   return std::chrono::duration_cast<Clock::duration>(
@@ -37,6 +38,20 @@ void Watch::send(int rank, const Note& note) {
 bool Watch::all_sent() {
   outgoing_.remove_if([](Outgoing& outgoing) { return test_all({&outgoing.request, 1}); });
   return outgoing_.empty();
+}
+
+/// One census follows another, until one finds that all ranks are leaving.
+void Watch::take_census() {
+  if (all_leaving_ || !test_all({&census_, 1})) {
+    return;
+  }
+  arrivals_.set_first_missing_anywhere(answer_.first_missing);
+  all_leaving_ = answer_.leaving != 0;
+  if (!all_leaving_) {
+    own_ = {arrivals_.first_missing(), leaving_ ? 1 : 0};
+    check(MPI_Iallreduce(&own_, &answer_, 2, MPI_INT64_T, MPI_MIN, control_, &census_),
+          "MPI_Iallreduce");
+  }
 }
 
 std::optional<ProcessFailure> Watch::read_notes() {
@@ -99,6 +114,7 @@ std::optional<ProcessFailure> Watch::patrol(const Announced& announced) {
   if (std::optional<ProcessFailure> told = read_notes()) {
     return told;
   }
+  take_census();
   ProcessFailure found{diagnose(announced, elapsed)};
   if (found.message.empty()) {
     return std::nullopt;
@@ -133,13 +149,11 @@ void Watch::raise_alarm(const ProcessFailure& failure) {
   }
 }
 
-// Heartbeats go on until the barrier, however long the slowest rank takes. The farewell is the last
-// note to the next rank, so none is left in flight.
+// Heartbeats go on until all are leaving, however long the slowest rank takes. The farewell is the
+// last note to the next rank, so none is left in flight.
 bool Watch::leave() {
-  if (!barrier_) {
-    check(MPI_Ibarrier(control_, &barrier_.emplace()), "MPI_Ibarrier");
-  }
-  if (!said_farewell_ && test_all({&*barrier_, 1})) {
+  leaving_ = true;
+  if (!said_farewell_ && all_leaving_) {
     send(next_, {Kind::farewell});
     said_farewell_ = true;
   }

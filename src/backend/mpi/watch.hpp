@@ -21,7 +21,7 @@ using Announced = std::map<int, std::int64_t>;
 /// tells all. It belongs to the polling thread.
 class Watch {
  public:
-  Watch(const Session& session, double timeout_seconds);
+  Watch(const Session& session, double timeout_seconds, core::Arrivals& arrivals);
 
   /// The longest that may pass between two calls of `patrol`.
   [[nodiscard]] Clock::duration interval() const;
@@ -51,6 +51,7 @@ class Watch {
 
   void send(int rank, const Note& note);
   bool all_sent();
+  void take_census();
   std::optional<ProcessFailure> read_notes();
   [[nodiscard]] std::string diagnose(const Announced& announced, double elapsed);
 
@@ -67,7 +68,18 @@ class Watch {
   double silent_seconds_ = 0;
   double deserted_seconds_ = 0;
 
-  std::optional<MPI_Request> barrier_;
+  /// Each field of the answer is the least of all ranks'.
+  struct Census {
+    std::int64_t first_missing = 0;  ///< See core::Arrivals.
+    std::int64_t leaving = 0;
+  };
+
+  core::Arrivals& arrivals_;
+  MPI_Request census_ = MPI_REQUEST_NULL;
+  Census own_;
+  Census answer_;
+  bool leaving_ = false;
+  bool all_leaving_ = false;
   bool said_farewell_ = false;
   bool heard_farewell_ = false;
 };

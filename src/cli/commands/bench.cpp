@@ -74,7 +74,8 @@ Command bench_command(Request& request) {
                         {trace_flag(request), trace_steps_flag(request), report_flag(request)})},
           {"millrace bench --model resnet18 --image-size 64 --stages 2 --report report.html",
            "millrace bench --model mlp --widths 1000,1000,1000 --replicas 2 --batch 256 --json"},
-          run_bench};
+          run_bench,
+          /*spans_processes=*/true};
 }
 
 }  // namespace millrace::cli

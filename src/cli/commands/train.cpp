@@ -67,6 +67,7 @@ Report training_report(const Job& job, const Loader& loader, const Training& tra
   report.json["losses"] = log.losses;
   report.json["step_times"] = log.seconds;
   report.json["samples_per_second"] = rate;
+  report.json["data_wait_seconds"] = training.data_wait_seconds();
   report.json["eval"] = nullptr;
   report.text = fmt::format("trained {} in {:.1f} s, {:.1f} samples/s\n", counted(steps, "step"),
                             seconds, rate);
@@ -168,7 +169,8 @@ Command train_command(Request& request) {
            "millrace train --model resnet18 --image-size 32 --data synthetic --stages 2 --steps 10",
            "millrace train --model cnn --data synthetic --epochs 5 --checkpoint run.ckpt --resume "
            "run.ckpt"},
-          run_train};
+          run_train,
+          /*spans_processes=*/true};
 }
 
 }  // namespace millrace::cli

@@ -29,6 +29,18 @@ constexpr core::ConvShape kConvShapes[] = {
     {{2, 7, 8, 16}, 32, {1, 1, 2, 2, 0, 0}},  {{2, 9, 9, 16}, 24, {3, 3, 2, 2, 1, 1}},
     {{2, 3, 3, 64}, 64, {3, 3, 1, 1, 1, 1}},  {{4, 17, 19, 8}, 16, {3, 3, 1, 1, 1, 1}}};
 
+/// cuDNN chooses other engines for a model's large shapes than for small ones. So these are run
+/// with every engine that it offers, and together they are offered all that the built-in models
+/// use.
+constexpr core::ConvShape kShapesForEveryEngine[] = {{{2, 14, 14, 4}, 16, {1, 1, 1, 1, 0, 0}},
+                                                     {{2, 14, 14, 4}, 256, {3, 3, 2, 2, 1, 1}},
+                                                     {{2, 28, 28, 1}, 16, {3, 3, 1, 1, 1, 1}},
+                                                     {{2, 14, 14, 16}, 16, {3, 3, 1, 1, 1, 1}},
+                                                     {{1, 14, 14, 64}, 64, {3, 3, 1, 1, 1, 1}}};
+/// Blackwell offers one of its engines only for this many rows.
+constexpr ConvCase kManyRowsForEveryEngine{
+    {{64, 4, 56, 8}, 16, {3, 3, 1, 1, 1, 1}}, ConvPass::input_gradient, true};
+
 constexpr core::LinearShape kLinearShapes[] = {{1, 1, 1},   {1, 9, 5},    {7, 1, 3},    {5, 9, 1},
                                                {3, 33, 10}, {8, 128, 16}, {33, 257, 65}};
 
@@ -86,6 +98,12 @@ void put_products(Table& table) {
       {ConvPass::input_gradient, "input_gradient"},
       {ConvPass::weight_gradient, "weight_gradient"}};
   for (const auto& [pass, name] : passes) {
+    for (const core::ConvShape& shape : kShapesForEveryEngine) {
+      put(table, "conv_" + name, ConvCase{shape, pass, true});
+    }
+    if (pass == kManyRowsForEveryEngine.pass) {
+      put(table, "conv_" + name, kManyRowsForEveryEngine);
+    }
     for (const core::ConvShape& shape : kConvShapes) {
       put(table, "conv_" + name, ConvCase{shape, pass});
     }

@@ -15,6 +15,7 @@ namespace millrace::checks {
 struct ConvCase {
   core::ConvShape shape;
   core::ConvPass pass{};
+  bool every_engine = false;  ///< Not only the one that is chosen for this shape.
 };
 
 struct LinearCase {

@@ -36,6 +36,7 @@ class Rig {
 
   /// Enqueues the latest job once more, on whatever its buffers now hold.
   void repeat(const Job& job) { job.launch(*ops_, latest_); }
+  [[nodiscard]] core::Ops& ops() { return *ops_; }
   [[nodiscard]] core::Stream& stream() { return *stream_; }
 
  private:

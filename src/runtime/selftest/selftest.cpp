@@ -15,6 +15,9 @@ namespace {
 using checks::Buffers;
 using checks::Job;
 
+/// Tiles of 4x4 lose about two decimal digits to their transforms.
+constexpr double kWinogradTolerance = 128 * checks::kShortSum;
+
 /// Keeps the first failure, or else the result that is nearest to its tolerance.
 void note(SelftestRow& row, double error, double tolerance, const std::string& subject) {
   const auto share = [](double part, double whole) { return part == 0 ? 0 : part / whole; };
@@ -62,7 +65,12 @@ class Examiner {
       check({primitive.name, device.info().name, precision}, [&](SelftestRow& row) {
         const std::span<const checks::Case> cases = primitive.cases;
         for (const checks::Case& entry : every_case ? cases : cases.last(1)) {
-          compare(rig(), checks::make_job(entry, precision), row);
+          const Job job = checks::make_job(entry, precision);
+          compare(rig(), job, row);
+          if (const auto* conv = std::get_if<checks::ConvCase>(&entry);
+              conv && conv->every_engine) {
+            compare_engines(rig(), *conv, job, row);
+          }
         }
       });
     }
@@ -78,6 +86,16 @@ class Examiner {
   void compare(checks::Rig& rig, const Job& job, SelftestRow& row) {
     for (const checks::Deviation& found : checks::compare_with_cpu(rig, reference_, job)) {
       note(row, found.error, found.tolerance, fmt::format("{}: '{}'", job.detail, found.buffer));
+    }
+  }
+
+  void compare_engines(checks::Rig& rig, const checks::ConvCase& conv, const Job& chosen,
+                       SelftestRow& row) {
+    while (const auto engine = rig.ops().next_conv_engine(conv.shape, conv.pass)) {
+      Job job = chosen;
+      job.detail += " with " + engine->name;
+      job.tolerance = std::max(job.tolerance, engine->winograd ? kWinogradTolerance : 0);
+      compare(rig, job, row);
     }
   }
 

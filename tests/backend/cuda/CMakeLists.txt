@@ -1,8 +1,8 @@
 millrace_test(cuda_backend_tests
   SOURCES
     autotune_test.cpp convolutions_test.cpp engines_test.cpp guest_test.cpp inventory_test.cpp
-    links_test.cpp traffic_test.cpp
-  LINKS millrace_cuda millrace_simgpu millrace_test_support)
+    links_test.cpp offsets_test.cpp traffic_test.cpp
+  LINKS millrace_cuda millrace_checks millrace_simgpu millrace_test_support)
 
 # The kernels once more, as far as PTX.
 add_library(millrace_cuda_ptx OBJECT $<TARGET_PROPERTY:millrace_cuda_kernels,SOURCES>)
@@ -18,4 +18,5 @@ target_compile_definitions(cuda_ptx_tests
   PRIVATE MILLRACE_PTX_FILE="$<TARGET_OBJECTS:millrace_cuda_ptx>")
 
 millrace_test(cublas_loader_test SOURCES cublas_loader_test.cpp LINKS millrace)
+target_link_options(cublas_loader_test PRIVATE LINKER:--wrap=dlsym)
 target_include_directories(cublas_loader_test SYSTEM PRIVATE ${MILLRACE_CUDA_INCLUDE_DIRS})

@@ -1,7 +1,9 @@
 #include <fstream>
+#include <random>
 #include <sstream>
 
 #include "backend/cuda/autotune_cache.hpp"
+#include "backend/cuda/fastest.hpp"
 #include "backend/cuda/simulated.hpp"
 
 namespace millrace::cuda {
@@ -12,16 +14,16 @@ using testing::HasSubstr;
 
 class Autotune : public Simulated {
  protected:
-  /// Opens a GPU afresh, prepares a pass, and counts the convolutions that this ran.
+  /// Opens a GPU afresh, prepares a pass, and counts the graphs that this launched.
   std::int64_t timed_runs(const core::ConvShape& shape = kSmallConv,
                           Precision precision = Precision::fp32,
                           std::int64_t workspace_bytes = 8 << 20) {
     const Gpus gpus = open_gpus({0});
     Bench bench(*gpus[0], {.precision = precision, .autotune = true, .autotune_cache = path},
                 workspace_bytes);
-    const std::int64_t before = simgpu::counters().kernel_launches;
+    const std::int64_t before = simgpu::counters().graph_launches;
     bench.ops().prepare_conv(shape, core::ConvPass::forward);
-    return simgpu::counters().kernel_launches - before;
+    return simgpu::counters().graph_launches - before;
   }
 
   [[nodiscard]] std::string contents() const {
@@ -117,13 +119,72 @@ TEST_F(Autotune, TwoWritersKeepEachOthersChoices) {
   EXPECT_EQ(first.find("d"), std::nullopt);
 }
 
-TEST_F(Autotune, WithoutMemoryToTimeInItWarnsAndCachesNothing) {
+TEST_F(Autotune, WithoutMemoryToTimeInItCachesNothing) {
   const Gpus gpus = open_gpus({0});
   Bench bench(*gpus[0], {.autotune = true, .autotune_cache = path});
   simgpu::fail_allocation(1);
-  bench.ops().prepare_conv(kSmallConv, core::ConvPass::forward);
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("no memory left")));
+  EXPECT_ERROR(bench.ops().prepare_conv(kSmallConv, core::ConvPass::forward), OutOfMemory);
   EXPECT_FALSE(std::filesystem::exists(path));
+}
+
+TEST_F(Autotune, TimesOnlyGraphsAndOnlyOnRandomData) {
+  timed_runs();
+  int noisy_tensors = 0;
+  int timed = 0;
+  for (const simgpu::Operation& operation : simgpu::operations()) {
+    noisy_tensors += operation.name.find("FillNoise") != std::string::npos ? 1 : 0;
+    if (operation.kind == simgpu::Kind::convolution) {
+      EXPECT_EQ(noisy_tensors, operation.in_graph ? 3 : 0);
+      timed += operation.in_graph ? 1 : 0;
+    }
+  }
+  EXPECT_GT(timed, 0);
+}
+
+TEST_F(Autotune, ACachedEngineThatHasGoneWrongIsReplaced) {
+  timed_runs();
+  const std::string before = contents();
+  simgpu::spoil_engines(1);
+  EXPECT_GT(timed_runs(), 0);
+  EXPECT_NE(contents(), before);
+}
+
+TEST_F(Autotune, NoiseDoesNotChangeTheChoice) {
+  // So small a convolution takes the launch's latency, whichever engine runs it.
+  timed_runs();
+  const std::string calm = contents();
+  for (std::uint64_t seed = 1; seed <= 3; ++seed) {
+    std::filesystem::remove(path);
+    simgpu::reset({.seed = seed, .timing_noise = 0.5});
+    timed_runs();
+    EXPECT_EQ(contents(), calm);
+  }
+}
+
+TEST(ChooseFastest, KeepsTheDefaultUnlessAnotherWinsByMoreThanTheNoise) {
+  std::mt19937 random(1);
+  int rounds = 0;
+  const auto choose = [&](const std::vector<double>& means, double noise) {
+    rounds = 0;
+    return choose_fastest(means.size(), [&](const std::vector<std::size_t>& field) {
+      std::vector<double> seconds;
+      for (const std::size_t one : field) {
+        seconds.insert(seconds.end(),
+                       means[one] * (1 + noise * std::normal_distribution()(random)));
+      }
+      ++rounds;
+      return seconds;
+    });
+  };
+  for (int trial = 0; trial < 100; ++trial) {
+    EXPECT_EQ(choose(std::vector(10, 1.0), 0.1), 0);
+    EXPECT_EQ(rounds, 30);
+    EXPECT_EQ(choose({1, 2, 0.8, 1.1}, 0.05), 2);
+    EXPECT_EQ(choose({1, 0.99}, 0.001), 0);
+    EXPECT_EQ(choose({1, 0.95}, 0.001), 1);
+    EXPECT_EQ(rounds, 5);
+  }
+  EXPECT_EQ(choose({1}, 0), 0);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Convolutions whose first choice of engine does not fit, does not load or does not run.
 
 #include <algorithm>
+#include <random>
 
 #include "backend/cuda/conv_plans.hpp"
 #include "backend/cuda/simulated.hpp"
@@ -36,7 +37,8 @@ TEST_F(ConvolutionPieces, TheTf32StemKeepsItsTensorCoresAtBatch256) {
         {{256, 224, 224, 8}, 64, {7, 7, 2, 2, 3, 3}}, pass, Precision::tf32, 256 << 20};
     problem.shape.input.rows = plans.rows_at_once(problem);
     EXPECT_GE(problem.shape.input.rows, 32);
-    EXPECT_THAT(plans.choose(problem, nullptr).notes,
+    EXPECT_LE(plans.favourite(problem).workspace_bytes, problem.workspace_bytes);
+    EXPECT_THAT(plans.favourite(problem).notes,
                 testing::Contains(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
   }
 }
@@ -102,17 +104,50 @@ TEST_F(FailingEngines, OneThatFailsToLoadIsPassedOverWithAWarning) {
   EXPECT_THAT(convolve(bench), testing::ElementsAre(36, 36));
 }
 
-TEST_F(FailingEngines, OneThatDeclinesToRunIsReplacedForGood) {
+TEST_F(FailingEngines, OneThatFailsToExecuteIsPassedOverAtTheStart) {
   const Gpus gpus = open_gpus({0});
   Bench bench(*gpus[0], {Precision::tf32});
+  simgpu::refuse_convolutions(3);
   bench.ops().prepare_conv(kShape, ConvPass::forward);
-  simgpu::refuse_convolutions(2);
+  EXPECT_THAT(warnings, testing::ElementsAre(testing::HasSubstr("passed over")));
   EXPECT_THAT(convolve(bench), testing::ElementsAre(36, 36));
-  const std::int64_t plans = simgpu::counters().convolution_plans;
-  EXPECT_THAT(convolve(bench), testing::ElementsAre(36, 36));
-  EXPECT_EQ(simgpu::counters().convolution_plans, plans);
-  simgpu::refuse_convolutions(100);
-  EXPECT_ERROR(convolve(bench), DeviceError, "cuda:0", "declines to run", "1x3x3x8");
+  simgpu::refuse_convolutions(1000);
+  EXPECT_ERROR(bench.ops().prepare_conv(kShape, ConvPass::input_gradient), DeviceError, "cuda:0",
+               "no engine works", "1x3x3x8");
+}
+
+TEST_F(FailingEngines, OneThatIsWrongNeverReachesTheModel) {
+  for (const bool autotune : {false, true}) {
+    simgpu::reset(h100s());
+    const Gpus gpus = open_gpus({0});
+    Bench bench(*gpus[0], {.precision = Precision::tf32, .autotune = autotune});
+    simgpu::spoil_engines(1);
+    warnings.clear();
+    bench.ops().prepare_conv(kShape, ConvPass::forward);
+    EXPECT_THAT(warnings, testing::ElementsAre(testing::HasSubstr("gives a wrong result")));
+    EXPECT_THAT(convolve(bench), testing::ElementsAre(36, 36));
+  }
+}
+
+TEST_F(FailingEngines, TheCheckPassesRightResultsAndFindsOneWrongElementAtAnyShape) {
+  std::mt19937 random(1);
+  const auto upto = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
+  for (int trial = 0; trial < 30; ++trial) {
+    const core::Window window{upto(4), upto(4), upto(3), upto(3), upto(2) - 1, upto(2) - 1};
+    const core::ConvShape shape{{upto(5), 3 + upto(9), 3 + upto(9), upto(40)}, upto(40), window};
+    const auto pass = static_cast<ConvPass>(trial % 3);
+    const auto precision = static_cast<Precision>(trial / 3 % 3);
+    SCOPED_TRACE(name_of({shape, pass, precision}));
+    const auto prepare = [&](std::int64_t spoiled) {
+      simgpu::reset(h100s());
+      simgpu::spoil_engines(spoiled);
+      const Gpus gpus = open_gpus({0});
+      Bench(*gpus[0], {precision}).ops().prepare_conv(shape, pass);
+    };
+    prepare(0);
+    EXPECT_THAT(warnings, testing::IsEmpty());
+    EXPECT_ERROR(prepare(1000), DeviceError, "gives a wrong result");
+  }
 }
 
 TEST_F(FailingEngines, TheLibrariesOwnFailuresNameARemedy) {

@@ -1,9 +1,12 @@
 // What the real cuDNN plans for the five described GPUs.
 
 #include <algorithm>
+#include <set>
 
 #include "backend/cuda/engine_chooser.hpp"
 #include "backend/cuda/simulated.hpp"
+#include "runtime/selftest/cases.hpp"
+#include "runtime/selftest/rig.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -45,6 +48,11 @@ std::vector<core::ConvShape> resnet_convolutions(std::int64_t rows, std::int64_t
   return shapes;
 }
 
+/// Images are padded for the tensor cores.
+std::int64_t stored_channels(std::int64_t channels, Precision precision) {
+  return precision == Precision::fp32 ? channels : precision == Precision::tf32 ? 4 : 8;
+}
+
 void expect_fit(const Engine& engine, const ConvProblem& problem) {
   SCOPED_TRACE(name_of(problem));
   EXPECT_LE(engine.workspace_bytes, problem.workspace_bytes);
@@ -64,9 +72,7 @@ TEST_P(ResNetEngines, ExistForEveryPassAndAreDeterministic) {
   int planned = 0;
   for (const Precision precision : gpus[0]->info().precisions) {
     for (const std::int64_t rows : {1, 8, 32, 256}) {
-      for (const auto& shape : resnet_convolutions(rows, precision == Precision::fp32   ? 3
-                                                         : precision == Precision::tf32 ? 4
-                                                                                        : 8)) {
+      for (const auto& shape : resnet_convolutions(rows, stored_channels(3, precision))) {
         for (const ConvPass pass : kPasses) {
           const ConvProblem problem{shape, pass, precision, kAmpleWorkspace};
           const Engine engine = chooser.candidates(problem, 1).at(0);
@@ -78,6 +84,42 @@ TEST_P(ResNetEngines, ExistForEveryPassAndAreDeterministic) {
   }
   // ResNet-50 has 23 distinct convolutions, and ResNet-18 six more.
   EXPECT_EQ(planned, (std::string(GetParam()) == "t4" ? 1 : 3) * 4 * 29 * 3);
+}
+
+TEST_P(ResNetEngines, AndThoseOfTheSmallCnnAreAllRunByTheSelfTest) {
+  simgpu::reset({.devices = 1, .profile = GetParam(), .execution = simgpu::Execution::no_kernels});
+  const Gpus gpus = open_gpus({0});
+  const EngineChooser chooser(CudaDevice::of(*gpus[0]).context());
+  const auto number_in = [](const std::string& name) { return name.substr(0, name.find(' ')); };
+  for (const Precision precision : gpus[0]->info().precisions) {
+    checks::Rig rig(*gpus[0], precision);
+    std::set<std::pair<ConvPass, std::string>> tested;
+    for (const checks::Primitive& primitive : checks::primitives()) {
+      for (const checks::Case& entry : primitive.cases) {
+        if (const auto* conv = std::get_if<checks::ConvCase>(&entry); conv && conv->every_engine) {
+          rig.ops().prepare_conv(conv->shape, conv->pass);
+          while (const auto engine = rig.ops().next_conv_engine(conv->shape, conv->pass)) {
+            tested.emplace(conv->pass, number_in(engine->name));
+          }
+        }
+      }
+    }
+    for (const std::int64_t rows : {8, 32, 256}) {
+      std::vector<core::ConvShape> shapes =
+          resnet_convolutions(rows, stored_channels(3, precision));
+      shapes.push_back({{rows, 28, 28, stored_channels(1, precision)}, 16, kSmallConv.window});
+      shapes.push_back({{rows, 14, 14, 16}, 32, kSmallConv.window});
+      for (const core::ConvShape& shape : shapes) {
+        for (const ConvPass pass : kPasses) {
+          const ConvProblem problem{shape, pass, precision, kAmpleWorkspace};
+          const std::string used = number_in(chooser.candidates(problem, 1).at(0).name());
+          const bool of_images = pass == ConvPass::input_gradient && shape.input.channels <= 8;
+          EXPECT_TRUE(of_images || tested.contains({pass, used}))
+              << used << ": " << name_of(problem);
+        }
+      }
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Profiles, ResNetEngines,

@@ -1,6 +1,8 @@
 // The backend in someone else's process: contexts, failures and captures.
 
+#include <cstdlib>
 #include <stdexcept>
+#include <thread>
 
 #include "backend/cuda/simulated.hpp"
 
@@ -116,6 +118,52 @@ TEST_F(Guest, AFailedCaptureLeavesTheStreamUsable) {
   EXPECT_THAT(bench.download(y, 2), ElementsAre(0, 0));
   rectify();
   EXPECT_THAT(bench.download(y, 2), ElementsAre(0, 2));
+}
+
+TEST_F(Guest, AnotherThreadMayAllocateDuringACapture) {
+  const Gpus gpus = open_gpus({0});
+  Bench bench(*gpus[0], {});
+  float* x = bench.upload(std::vector{-1.0F, 2.0F});
+  float* y = bench.zeros(2);
+  core::Memory batch;
+  const auto graph = bench.stream().capture([&] {
+    std::jthread loader([&] { EXPECT_NO_THROW(batch = gpus[0]->allocate_pinned(64)); });
+    loader.join();
+    bench.ops().add(2, {x}, true, y);
+  });
+  bench.stream().launch(*graph);
+  EXPECT_THAT(bench.download(y, 2), ElementsAre(0, 2));
+}
+
+TEST_F(Guest, CopiesAndCollectivesGoBeforeCompute) {
+  const Gpus gpus = open_gpus({0});
+  const auto event = gpus[0]->create_event(core::EventKind::ordering);
+  const auto priority_of = [&](core::StreamRole role) {
+    gpus[0]->create_stream(role)->record(*event);
+    return simgpu::operations().back().priority;
+  };
+  EXPECT_LT(priority_of(core::StreamRole::copy), priority_of(core::StreamRole::compute));
+  EXPECT_LT(priority_of(core::StreamRole::communication), priority_of(core::StreamRole::compute));
+}
+
+TEST_F(Guest, SaysOnceThatItsStreamsOutnumberTheHardwareQueues) {
+  const auto warnings_for = [&](std::size_t count) {
+    warnings.clear();
+    const Gpus gpus = open_gpus({0});
+    std::vector<std::unique_ptr<core::Stream>> streams;
+    while (streams.size() < count) {
+      static_cast<void>(gpus[0]->create_stream(core::StreamRole::copy));  // This one goes again.
+      streams.push_back(gpus[0]->create_stream(core::StreamRole::copy));
+    }
+    return warnings;
+  };
+  unsetenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  EXPECT_THAT(warnings_for(8), testing::IsEmpty());
+  EXPECT_THAT(warnings_for(12), ElementsAre(testing::HasSubstr("CUDA_DEVICE_MAX_CONNECTIONS=32")));
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+  EXPECT_THAT(warnings_for(12), testing::IsEmpty());
+  EXPECT_THAT(warnings_for(33), ElementsAre(testing::HasSubstr("fewer stages")));
+  unsetenv("CUDA_DEVICE_MAX_CONNECTIONS");
 }
 
 TEST_F(Guest, RangesReachTheProfiler) {

@@ -61,14 +61,30 @@ TEST_F(Links, AMachineWithoutPeerAccessNeedsNoWarning) {
   EXPECT_THAT(warnings, testing::IsEmpty());
 }
 
-TEST_F(Links, TheOptionDecidesWhateverAnEarlierRunEnabled) {
-  for (const bool peer_access : {false, true, true, false}) {
-    const Gpus gpus = open_gpus({0, 1}, peer_access);
-    gpus[0]->connect(*gpus[1]);
-    EXPECT_EQ(cudaGetLastError(), cudaSuccess);
-    EXPECT_EQ(staged_bytes(*gpus[0], *gpus[1]), peer_access ? 0 : kCopyBytes);
-  }
+TEST_F(Links, TheOptionTurnsPeerAccessOff) {
+  const Gpus gpus = open_gpus({0, 1}, false);
+  gpus[0]->connect(*gpus[1]);
+  EXPECT_EQ(staged_bytes(*gpus[0], *gpus[1]), kCopyBytes);
   EXPECT_THAT(warnings, testing::IsEmpty());
+}
+
+TEST_F(Links, AccessThatTheEmbeddingProgramEnabledStaysOn) {
+  for (const auto links : {simgpu::PeerAccess::available, simgpu::PeerAccess::corrupting}) {
+    for (const bool peer_access : {false, true}) {
+      simgpu::reset({.devices = 2, .peer_access = links});
+      ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
+      ASSERT_EQ(cudaDeviceEnablePeerAccess(1, 0), cudaSuccess);
+      if (const Gpus gpus = open_gpus({0, 1}, peer_access);
+          links == simgpu::PeerAccess::available) {
+        gpus[0]->connect(*gpus[1]);
+      } else {
+        EXPECT_ERROR(gpus[0]->connect(*gpus[1]), DeviceError, "that this process has enabled");
+      }
+      EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+      EXPECT_EQ(cudaDeviceDisablePeerAccess(1), cudaSuccess);
+    }
+  }
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("already enabled peer access")));
 }
 
 using Collectives = Simulated;
@@ -93,10 +109,11 @@ TEST_F(Collectives, ThatShareAGpuRunInTurn) {
   }
   const auto left = gpus[0]->create_collective(left_ranks);
   const auto right = gpus[1]->create_collective(right_ranks);
+  const simgpu::OperationId first = simgpu::next_operation();
   left->run(core::Exchange::all_reduce, {parts.data(), 2}, 1);
   right->run(core::Exchange::all_reduce, {parts.data() + 2, 2}, 1);
   std::vector<simgpu::OperationId> on_shared_gpu;
-  for (const simgpu::Operation& operation : simgpu::operations()) {
+  for (const simgpu::Operation& operation : simgpu::operations(first)) {
     if (operation.kind == simgpu::Kind::collective && operation.device == 1) {
       on_shared_gpu.push_back(operation.id);
     }
@@ -107,15 +124,36 @@ TEST_F(Collectives, ThatShareAGpuRunInTurn) {
   EXPECT_THAT(benches[3].download(parts[3].data, 1), ElementsAre(7));
 }
 
-TEST_F(Collectives, WarnOfBlockingLaunchesAndOfACorruptLink) {
-  simgpu::reset({.devices = 2, .peer_access = simgpu::PeerAccess::corrupting});
+TEST_F(Collectives, RefuseMigSlicesOfOneCardAndJoinThoseOfTwo) {
+  simgpu::reset({.cards = "0.0,0.1,1.0"});
+  const Gpus gpus = open_gpus({0, 1, 2});
+  EXPECT_NE(gpus[0]->info().uuid, gpus[1]->info().uuid);
+  core::Device* ranks[] = {gpus[0].get(), gpus[1].get(), gpus[2].get()};
+  EXPECT_ERROR(gpus[0]->create_collective({ranks, 2}), InvalidArgument, "MIG slices", "2.31");
+  EXPECT_NE(gpus[1]->create_collective({ranks + 1, 2}), nullptr);
+}
+
+TEST_F(Collectives, WarnOfBlockingLaunches) {
   const Gpus gpus = open_gpus({0, 1});
   core::Device* ranks[] = {gpus[0].get(), gpus[1].get()};
   setenv("CUDA_LAUNCH_BLOCKING", "1", 1);
   const auto collective = gpus[0]->create_collective(ranks);
   unsetenv("CUDA_LAUNCH_BLOCKING");
-  EXPECT_THAT(warnings,
-              ElementsAre(HasSubstr("CUDA_LAUNCH_BLOCKING"), HasSubstr("NCCL_P2P_DISABLE=1")));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("CUDA_LAUNCH_BLOCKING")));
+}
+
+TEST_F(Collectives, NeverCrossACorruptLink) {
+  for (const bool peer_access : {true, false}) {
+    simgpu::reset({.devices = 2, .peer_access = simgpu::PeerAccess::corrupting});
+    const Gpus gpus = open_gpus({0, 1}, peer_access);
+    core::Device* ranks[] = {gpus[0].get(), gpus[1].get()};
+    // If the copies do not try the link, the test all-reduce meets it.
+    EXPECT_ERROR(gpus[0]->create_collective(ranks), InvalidArgument, "NCCL_P2P_DISABLE=1",
+                 peer_access ? "cuda:0 and cuda:1 corrupts" : "wrong sums");
+    setenv("NCCL_P2P_DISABLE", "1", 1);
+    EXPECT_NO_THROW(static_cast<void>(gpus[0]->create_collective(ranks)));
+    unsetenv("NCCL_P2P_DISABLE");
+  }
 }
 
 }  // namespace

@@ -1,0 +1,223 @@
+// An engine is checked on separable operands, in which each element is a product of one factor for
+// each axis. A convolution of such tensors is separable too, and each of its factors is a small sum
+// over one axis. So the host knows every element of the right result without convolving anything.
+
+#include "backend/cuda/engine_trial.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "backend/cuda/fastest.hpp"
+#include "backend/cuda/stream.hpp"
+#include "core/random.hpp"
+#include "core/text.hpp"
+
+namespace millrace::cuda {
+namespace {
+
+/// A share of the result's largest element. Rounding it to bfloat16 takes an eighth of this.
+constexpr float kTrialTolerance = 1.0F / 32;
+/// Random factors can cancel and leave nothing to check, so the best of these many draws is used.
+constexpr std::uint64_t kFactorDraws = 8;
+constexpr int kCallsInAGraph = 4;
+
+/// One of a convolution's five axes. Arrays hold an entry for the input, the weights and the
+/// output.
+struct Axis {
+  std::array<std::int64_t, 3> sizes;  ///< 1 for a tensor that lacks the axis.
+  /// The indices that meet in a product.
+  std::vector<std::array<std::int64_t, 3>> terms;
+};
+
+using Factors = std::array<std::vector<float>, 3>;
+
+/// An axis that two of the tensors share, and that tensor `lacking` does not have.
+Axis shared_axis(std::int64_t size, std::size_t lacking) {
+  Axis axis{{size, size, size}};
+  axis.sizes[lacking] = 1;
+  for (std::int64_t i = 0; i < size; ++i) {
+    axis.terms.emplace_back(std::array{i, i, i})[lacking] = 0;
+  }
+  return axis;
+}
+
+Axis window_axis(std::int64_t input, int window, std::int64_t output, int stride, int padding) {
+  Axis axis{{input, window, output}};
+  for (std::int64_t position = 0; position < output; ++position) {
+    for (std::int64_t tap = 0; tap < window; ++tap) {
+      if (const std::int64_t at = position * stride + tap - padding; at >= 0 && at < input) {
+        axis.terms.push_back({at, tap, position});
+      }
+    }
+  }
+  return axis;
+}
+
+float largest_magnitude(const std::vector<float>& values) {
+  const auto [least, most] = std::minmax_element(values.begin(), values.end());
+  return std::max(-*least, *most);
+}
+
+/// The operands' factors are 1 or 2 with either sign, so their products are exact in any precision.
+Factors draw_factors(const Axis& axis, std::size_t result, std::uint64_t seed) {
+  const std::size_t first = (result + 1) % 3;
+  const std::size_t second = (result + 2) % 3;
+  Factors best;
+  for (std::uint64_t draw = 0, counter = 0; draw < kFactorDraws; ++draw) {
+    Factors factors;
+    for (const std::size_t operand : {first, second}) {
+      for (std::int64_t i = 0; i < axis.sizes[operand]; ++i) {
+        constexpr std::array kValues{-2.0F, -1.0F, 1.0F, 2.0F};
+        factors[operand].push_back(
+            axis.sizes[operand] == 1 ? 1 : kValues[core::random_bits(seed, counter++) % 4]);
+      }
+    }
+    factors[result].resize(axis.sizes[result]);
+    for (const auto& term : axis.terms) {
+      factors[result][term[result]] += factors[first][term[first]] * factors[second][term[second]];
+    }
+    if (draw == 0 || largest_magnitude(factors[result]) > largest_magnitude(best[result])) {
+      best = std::move(factors);
+    }
+  }
+  return best;
+}
+
+std::size_t result_of(core::ConvPass pass) {
+  return pass == core::ConvPass::forward ? 2 : pass == core::ConvPass::weight_gradient ? 1 : 0;
+}
+
+}  // namespace
+
+EngineTrial::EngineTrial(CudaDevice& device, const ConvProblem& problem, const TrialSite& site)
+    : device_(device),
+      site_(site),
+      queue_{handle_of(*site.stream), core::activation_dtype(problem.precision),
+             device.gpu().multiprocessors},
+      result_(result_of(problem.pass)) {
+  const core::ImageShape& x = problem.shape.input;
+  const core::ImageShape y = problem.shape.output();
+  const core::Window& window = problem.shape.window;
+  const std::array axes{
+      shared_axis(x.rows, 1),
+      window_axis(x.height, window.height, y.height, window.stride_height, window.pad_height),
+      window_axis(x.width, window.width, y.width, window.stride_width, window.pad_width),
+      shared_axis(x.channels, 2), shared_axis(y.channels, 0)};
+  // Each tensor's four axes from the outermost, and then the one that it lacks.
+  constexpr std::size_t kAxesOf[3][5] = {{0, 1, 2, 3, 4}, {4, 1, 2, 3, 0}, {0, 1, 2, 4, 3}};
+
+  std::vector<Factors> factors;
+  tolerance_ = kTrialTolerance;
+  for (const Axis& axis : axes) {
+    factors.push_back(draw_factors(axis, result_, factors.size()));
+    tolerance_ *= largest_magnitude(factors.back()[result_]);
+    factor_bytes_ += (axis.sizes[0] + axis.sizes[1] + axis.sizes[2]) * size_of(DType::float32);
+  }
+  factors_ = device.allocate(factor_bytes_ + size_of(DType::int32));
+  pinned_ = device.allocate_pinned(factor_bytes_ + size_of(DType::int32));
+  std::memset(pinned_.get(), 0, factor_bytes_);
+  std::size_t used = 0;
+  for (std::size_t tensor = 0; tensor < 3; ++tensor) {
+    kernels::Separable& values = values_[tensor];
+    for (std::size_t axis = 0; axis < 4; ++axis) {
+      const std::vector<float>& own = factors[kAxesOf[tensor][axis]][tensor];
+      std::copy(own.begin(), own.end(), reinterpret_cast<float*>(pinned_.get()) + used);
+      values.factors[axis] = reinterpret_cast<const float*>(factors_.get()) + used;
+      values.sizes[axis] = static_cast<unsigned>(own.size());
+      used += own.size();
+    }
+    values.scale = factors[kAxesOf[tensor][4]][tensor].front();
+    tensors_[tensor] = device.allocate(values.elements() * size_of(queue_.dtype));
+  }
+  site_.stream->upload(factors_.get(), pinned_.get(), factor_bytes_);
+}
+
+EngineTrial::~EngineTrial() {
+  // After a failure, work on the buffers may still be queued.
+  const Context::Scope scope(device_.context(), std::nothrow);
+  tolerate(cudaStreamSynchronize(queue_.stream));
+}
+
+cudnnStatus_t EngineTrial::try_to_execute(const Engine& engine) const {
+  const Context::Scope scope(device_.context());
+  return execute_conv(site_.handle, device_.gpu().ordinal, engine.plan,
+                      {tensors_[0].get(), tensors_[1].get(), tensors_[2].get(), site_.workspace});
+}
+
+void EngineTrial::execute(const Engine& engine) const {
+  cuda::check(try_to_execute(engine), device_.gpu().ordinal, "cudnnBackendExecute");
+}
+
+bool EngineTrial::is_declined(const Engine& engine) const {
+  return is_refusal(try_to_execute(engine));
+}
+
+void EngineTrial::check(const Engine& engine) {
+  const Context& context = device_.context();
+  for (std::size_t tensor = 0; tensor < 3; ++tensor) {
+    kernels::Separable values = values_[tensor];
+    if (tensor == result_) {
+      values.scale = std::numeric_limits<float>::quiet_NaN();  // Shows what is left unwritten.
+    }
+    context.call("fill_separable",
+                 [&] { return kernels::fill_separable(queue_, values, tensors_[tensor].get()); });
+  }
+  execute(engine);
+  auto* const found = reinterpret_cast<std::int32_t*>(factors_.get() + factor_bytes_);
+  auto* const answer = reinterpret_cast<std::int32_t*>(pinned_.get() + factor_bytes_);
+  site_.stream->fill_zero(found, sizeof(*found));
+  context.call("find_mismatch", [&] {
+    return kernels::find_mismatch(queue_, values_[result_], tensors_[result_].get(), tolerance_,
+                                  found);
+  });
+  site_.stream->download(answer, found, sizeof(*found));
+  site_.stream->synchronize();
+  if (*answer != 0) {
+    core::fail<DeviceError>("{}: cuDNN's {} gives a wrong result; try another version of cuDNN",
+                            device_.info().name, engine.name());
+  }
+}
+
+const Engine& EngineTrial::fastest(const std::vector<Engine>& engines) {
+  // On zeros a GPU draws less power, and so runs at a higher clock than it does in training.
+  for (std::size_t tensor = 0; tensor < 3; ++tensor) {
+    device_.context().call("fill_noise", [&] {
+      return kernels::fill_noise(queue_, values_[tensor].elements(), tensors_[tensor].get());
+    });
+  }
+  core::Stream& stream = *site_.stream;
+  std::vector<std::function<void()>> runs;
+  std::vector<std::unique_ptr<core::Event>> marks;
+  marks.push_back(device_.create_event(core::EventKind::timing));
+  for (const Engine& engine : engines) {
+    marks.push_back(device_.create_event(core::EventKind::timing));
+    std::function<void()>& run = runs.emplace_back([this, &engine] {
+      for (int call = 0; call < kCallsInAGraph; ++call) {
+        execute(engine);
+      }
+    });
+    try {
+      run = [&stream, graph = std::shared_ptr(stream.capture(run))] { stream.launch(*graph); };
+    } catch (const DeviceError&) {
+      continue;  // A step could not capture it either, so it is timed as that would run it.
+    }
+  }
+  return engines[choose_fastest(engines.size(), [&](const std::vector<std::size_t>& field) {
+    runs[field.back()]();  // Keeps the GPU busy while the host enqueues what is timed.
+    stream.record(*marks[0]);
+    for (std::size_t place = 0; place < field.size(); ++place) {
+      runs[field[place]]();
+      stream.record(*marks[place + 1]);
+    }
+    stream.synchronize();
+    std::vector<double> seconds;
+    for (std::size_t place = 0; place < field.size(); ++place) {
+      seconds.push_back(marks[place + 1]->seconds_since(*marks[place]));
+    }
+    return seconds;
+  })];
+}
+
+}  // namespace millrace::cuda

@@ -1,0 +1,112 @@
+// Kernels on tensors of more than 2^32 elements, where an offset that is held in 32 bits goes
+// wrong. Threads stride over the whole tensor, so the first block alone meets such offsets.
+
+#include "backend/cuda/simulated.hpp"
+
+namespace millrace::cuda {
+namespace {
+
+class HugeTensors : public Simulated {
+ protected:
+  static constexpr core::ImageShape kImages{4200, 128, 128, 64};
+  static constexpr std::int64_t kElements = kImages.elements();
+  static_assert(kElements > (std::int64_t{1} << 32) / 100 * 102);
+
+  /// Runs `call` on three such tensors. Each kernel that touches one must get past element 2^32.
+  void expect_whole_reach(const char* name,
+                          const std::function<void(Bench&, void*, void*, void*)>& call) {
+    SCOPED_TRACE(name);
+    simgpu::reset({.devices = 1, .execution = simgpu::Execution::first_block});
+    const Gpus gpus = open_gpus({0});
+    Bench bench(*gpus[0], {Precision::bf16});
+    const std::array tensors{bench.zeros<std::uint16_t>(kElements),
+                             bench.zeros<std::uint16_t>(kElements),
+                             bench.zeros<std::uint16_t>(kElements)};
+    call(bench, tensors[0], tensors[1], tensors[2]);
+    bench.stream().synchronize();
+    int reaches = 0;
+    for (const simgpu::Operation& kernel : simgpu::operations()) {
+      for (const void* end : kernel.furthest) {
+        for (const std::uint16_t* tensor : tensors) {
+          const std::int64_t reach = static_cast<const std::uint16_t*>(end) - tensor;
+          // Finishing a norm's statistics reads its first row alone.
+          if (reach > kImages.channels && reach <= kElements) {
+            EXPECT_GT(reach, std::int64_t{1} << 32) << kernel.name;
+            ++reaches;
+          }
+        }
+      }
+    }
+    EXPECT_GT(reaches, 0);
+  }
+};
+
+TEST_F(HugeTensors, NormsAndBiasesReachTheirEnds) {
+  expect_whole_reach("batch_norm_forward", [](Bench& bench, void* x, void* residual, void* y) {
+    bench.ops().batch_norm_forward({kImages.pixels(), 64, core::Mode::train, true, 0.1F, 1e-5F, x,
+                                    residual, bench.zeros(64), bench.zeros(64), bench.zeros(64),
+                                    bench.zeros(64), bench.zeros(64), bench.zeros(64), y});
+  });
+  expect_whole_reach("batch_norm_backward", [](Bench& bench, void* x, void* dy, void* dx) {
+    bench.ops().batch_norm_backward({kImages.pixels(),
+                                     64,
+                                     true,
+                                     {dy},
+                                     x,
+                                     nullptr,
+                                     bench.zeros(64),
+                                     bench.zeros(64),
+                                     bench.zeros(64),
+                                     bench.zeros(64),
+                                     dx,
+                                     nullptr,
+                                     bench.zeros(64),
+                                     bench.zeros(64)});
+  });
+  expect_whole_reach("biases", [](Bench& bench, void* y, void* dy, void* /*unused*/) {
+    bench.ops().add_bias(kImages.pixels(), 64, bench.zeros(64), y);
+    bench.ops().bias_gradient(kImages.pixels(), 64, dy, bench.zeros(64));
+  });
+}
+
+TEST_F(HugeTensors, ElementwiseKernelsReachTheirEnds) {
+  expect_whole_reach("sums", [](Bench& bench, void* a, void* b, void* c) {
+    bench.ops().add(kElements, {a, b}, true, c);
+    bench.ops().relu_backward(kElements, {a}, b, c);
+  });
+  expect_whole_reach("dropout", [](Bench& bench, void* x, void* y, void* /*unused*/) {
+    auto* mask = bench.zeros<std::uint8_t>(kElements);
+    bench.ops().dropout_forward(
+        {kImages.pixels(), 64, 0.5F, 0, bench.zeros<core::RandomKey>(1), x, y, mask});
+    bench.ops().dropout_backward(kElements, 0.5F, x, mask, y);
+  });
+  expect_whole_reach("convert_input",
+                     [](Bench& bench, void* y, void* /*unused*/, void* /*unused*/) {
+                       bench.ops().convert_input({.positions = kElements / 8,
+                                                  .channels = 1,
+                                                  .padded_channels = 8,
+                                                  .dtype = DType::uint8,
+                                                  .x = bench.zeros<std::uint8_t>(kElements / 8),
+                                                  .y = y});
+                     });
+}
+
+TEST_F(HugeTensors, KernelsThatMovePixelsReachTheirEnds) {
+  expect_whole_reach("pooling", [](Bench& bench, void* x, void* y, void* /*unused*/) {
+    const core::PoolShape shape{kImages, {}};
+    auto* winners = bench.zeros<std::uint8_t>(kElements);
+    bench.ops().max_pool_forward(shape, x, y, winners);
+    bench.ops().max_pool_backward(shape, {y}, winners, x);
+    bench.ops().average_pool_forward(shape, x, y);
+    bench.ops().average_pool_backward(shape, {y}, x);
+  });
+  expect_whole_reach("copies", [](Bench& bench, void* x, void* y, void* /*unused*/) {
+    bench.ops().upsample_forward({kImages}, x, y);
+    bench.ops().upsample_backward({kImages}, y, x);
+    bench.ops().copy_columns({kImages.pixels(), 64, x, 64, 0, y, 64, 0});
+    bench.ops().transpose(kElements / 1024, 32, 32, x, y);
+  });
+}
+
+}  // namespace
+}  // namespace millrace::cuda
