@@ -31,6 +31,7 @@ if(NOT TARGET nlohmann_json::nlohmann_json)
   find_package(nlohmann_json 3 REQUIRED)
 endif()
 
+add_subdirectory(src/support)
 add_subdirectory(src/core)
 add_subdirectory(src/nn)
 add_subdirectory(src/plan)

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "bench/families.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -21,7 +21,7 @@ std::vector<std::int64_t> copy_sizes(const Target& target) {
 }
 
 std::string size_text(std::int64_t bytes) {
-  std::string text = core::format_bytes(bytes);
+  std::string text = support::format_bytes(bytes);
   std::erase(text, ' ');
   return text;
 }
@@ -60,8 +60,8 @@ void check_sums(const std::vector<Staged>& ranks, std::int64_t count) {
     const float* sums = rank.host<float>();
     for (std::int64_t i = 0; i < count; ++i) {
       if (sums[i] != summand(i, weight - 1)) {
-        core::fail<DeviceError>("the result is wrong: {} has {} for element {}, and not {}",
-                                rank.device().info().name, sums[i], i, summand(i, weight - 1));
+        support::fail<DeviceError>("the result is wrong: {} has {} for element {}, and not {}",
+                                   rank.device().info().name, sums[i], i, summand(i, weight - 1));
       }
     }
   }
@@ -155,7 +155,7 @@ Measurement measure_copy(Target& target, const Route& route, std::int64_t bytes)
     destination.download();
   }
   if (std::memcmp(source.host(), destination.host(), bytes) != 0) {
-    core::fail<DeviceError>("the result is wrong: the copy changed the bytes");
+    support::fail<DeviceError>("the result is wrong: the copy changed the bytes");
   }
   return {target.time(stream, copy), Unit::bytes, static_cast<double>(bytes)};
 }

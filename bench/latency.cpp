@@ -5,9 +5,9 @@
 
 #include "bench/copies.hpp"
 #include "bench/families.hpp"
-#include "core/text.hpp"
 #include "runtime/median.hpp"
 #include "runtime/selftest/rig.hpp"
+#include "support/text.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -39,7 +39,7 @@ Measurement measure_launches(Target& target, bool in_graph) {
   checks::Rig rig(target.device(), target.precision());
   if (rig.run(job, {.graph = in_graph}).at("even").values !=
       checks::Values(kLaunchElements, kLaunches)) {
-    core::fail<DeviceError>("the result is wrong: the kernels did not count to {}", kLaunches);
+    support::fail<DeviceError>("the result is wrong: the kernels did not count to {}", kLaunches);
   }
   const std::function<void()> launch = [&] { rig.repeat(job); };
   const std::unique_ptr<core::Graph> graph = in_graph ? rig.stream().capture(launch) : nullptr;
@@ -73,7 +73,8 @@ class Relay {
     enqueue(hand_over);
     ends_[0].download();
     if (*reinterpret_cast<std::int64_t*>(ends_[0].host() + kHops * core::kAlignment) != kWord) {
-      core::fail<DeviceError>("the result is wrong: a copy ran before the one that it waited for");
+      support::fail<DeviceError>(
+          "the result is wrong: a copy ran before the one that it waited for");
     }
     return {target.time(ends_[0].stream(), [&] { enqueue(hand_over); }), Unit::items, kHops};
   }

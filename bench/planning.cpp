@@ -6,7 +6,7 @@
 #include <millrace/planner.hpp>
 
 #include "bench/families.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -40,8 +40,8 @@ void check_plan(const Plan& made, const PlanningCase& asked) {
   }
   if (made.device_count() != asked.stages || parameters != asked.parameters ||
       forwards != std::ssize(made.stages()) * asked.micro_batches) {
-    core::fail<Error>("the result is wrong: {} devices, {} parameters and {} forward passes",
-                      made.device_count(), parameters, forwards);
+    support::fail<Error>("the result is wrong: {} devices, {} parameters and {} forward passes",
+                         made.device_count(), parameters, forwards);
   }
 }
 

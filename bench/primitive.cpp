@@ -6,16 +6,16 @@
 #include <utility>
 
 #include "backend/reference.hpp"
-#include "core/text.hpp"
 #include "runtime/selftest/rig.hpp"
+#include "support/text.hpp"
 
 namespace millrace::bench {
 namespace {
 
 void require_within(const std::string& buffer, double error, double tolerance) {
   if (!(error <= tolerance)) {
-    core::fail<DeviceError>("the result is wrong: '{}' has an error of {:.2g}, above {:.2g}",
-                            buffer, error, tolerance);
+    support::fail<DeviceError>("the result is wrong: '{}' has an error of {:.2g}, above {:.2g}",
+                               buffer, error, tolerance);
   }
 }
 

@@ -7,7 +7,7 @@
 #include <millrace/trainer.hpp>
 
 #include "bench/families.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -39,7 +39,7 @@ void check_losses(const FirstLosses& found, const FirstLosses& plain, int replic
   const double slack = replicas > 1 ? (plain.first - plain.second) / 10 : 0;
   if (!(found.second < found.first) || std::abs(found.first - plain.first) > slack ||
       std::abs(found.second - plain.second) > slack) {
-    core::fail<DeviceError>(
+    support::fail<DeviceError>(
         "the result is wrong: the losses are {} and {}; they should fall, as {} and {} on one "
         "device",
         found.first, found.second, plain.first, plain.second);

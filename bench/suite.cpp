@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "bench/families.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -33,7 +33,7 @@ int parse_count(std::string_view argument, int least, int most) {
   const char* const end = text.data() + text.size();
   int count = 0;
   if (std::from_chars(text.data(), end, count).ptr != end || count < least || count > most) {
-    core::fail("'{}' is not possible; give a number from {} to {}", argument, least, most);
+    support::fail("'{}' is not possible; give a number from {} to {}", argument, least, most);
   }
   return count;
 }
@@ -56,7 +56,7 @@ Settings parse_settings(std::span<char* const> arguments, bool simulated) {
     } else if (argument == "--tiny") {
       settings.tiny = true;
     } else {
-      core::fail("'{}' is not understood; --help lists the flags", argument);
+      support::fail("'{}' is not understood; --help lists the flags", argument);
     }
   }
   return settings;
@@ -118,7 +118,7 @@ bool run_benchmarks(const Settings& settings, const Devices& devices) {
   add_steps(targets.front(), devices);
   describe_run(settings, devices);
   if (benchmark::RunSpecifiedBenchmarks() == 0) {
-    core::fail("nothing matches the filter; --benchmark_list_tests names the benchmarks");
+    support::fail("nothing matches the filter; --benchmark_list_tests names the benchmarks");
   }
   return !registry.failed();
 }

@@ -3,7 +3,7 @@
 #include "bench/copies.hpp"
 #include "bench/families.hpp"
 #include "bench/primitive.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -15,7 +15,7 @@ Precision choose_precision(const DeviceInfo& device, const std::string& name) {
     }
   }
   if (!name.empty()) {
-    core::fail("{} has no precision '{}'; `millrace devices` lists them", device.name, name);
+    support::fail("{} has no precision '{}'; `millrace devices` lists them", device.name, name);
   }
   return Precision::fp32;
 }

@@ -10,11 +10,12 @@ packages_of() {
   case $1 in
     build)
       echo "g++=${CXX:-g++}" cmake=cmake ninja-build=ninja libcli11-dev libfmt-dev \
-        libjpeg-dev libpng-dev \
+        libgraphicsmagick1-dev libjpeg-dev \
         libopenblas-dev libopenmpi-dev nlohmann-json3-dev openmpi-bin zlib1g-dev
       ;;
     tests)
-      echo git=git iproute2 libbenchmark-dev libdlpack-dev libgmock-dev libgtest-dev python3=python3
+      echo git=git iproute2 libbenchmark-dev libdlpack-dev libgmock-dev libgtest-dev libpng-dev \
+        python3=python3
       if has_cuda_toolkit; then
         echo libboost-context-dev
       fi

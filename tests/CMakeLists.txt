@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+find_package(PNG REQUIRED) # It encodes the tests' images, apart from the library's decoder.
 
 add_subdirectory(support)
 

@@ -70,8 +70,15 @@ struct StoredWeights {
   std::map<std::string, std::string> metadata{};
 };
 
-/// The weights in a safetensors file or a checkpoint, without any "module." or "_orig_mod." that
-/// starts all their names. Throws DataError.
-[[nodiscard]] StoredWeights read_weights(const std::string& path);
+/// The weights in a safetensors file, in the files of a sharded model's index or folder, or in a
+/// checkpoint, without any "module." or "_orig_mod." that starts all their names. `on_warning`
+/// hears of tensors that are left out because their type is no DType. Throws DataError.
+[[nodiscard]] StoredWeights read_weights(const std::string& path,
+                                         const WarningHandler& on_warning = {});
+
+/// The tensors without the prefix, such as "model." or "backbone.", under which they have the
+/// model's names. Trainer::set_weights does this by itself. Throws DataError if two prefixes fit.
+[[nodiscard]] TensorMap without_prefix(TensorMap tensors, const Model& model,
+                                       const WarningHandler& on_warning = {});
 
 }  // namespace millrace

@@ -47,6 +47,11 @@ class Dataset {
   [[nodiscard]] virtual std::int64_t classes() const { return 0; }
   /// One for each class, or none.
   [[nodiscard]] virtual std::vector<std::string> class_names() const { return {}; }
+  /// A row's label, if that is known without reading the row.
+  [[nodiscard]] virtual std::optional<std::int64_t> label(std::int64_t /*row*/) const { return {}; }
+  /// Short text that tells this data from other data, so that resumed runs and the processes of a
+  /// job notice a difference. By default a digest of all the labels and of some rows.
+  [[nodiscard]] virtual std::string fingerprint() const;
   /// The type and the normalisation that suit a model's input "images".
   [[nodiscard]] virtual InputOptions input_options() const { return {}; }
 };
@@ -54,6 +59,8 @@ class Dataset {
 struct Splits {
   std::shared_ptr<const Dataset> train{};
   std::shared_ptr<const Dataset> test{};  ///< Null if there is none.
+  /// What DatasetOptions::crop_fraction came to. None for images that are never resized.
+  std::optional<double> crop_fraction{};
 };
 
 /// Both are antialiased, and give Pillow's bytes.
@@ -63,7 +70,8 @@ struct DatasetOptions {
   /// What images are resized to, except a safetensors file's. By default photos become 224 x 224,
   /// and images that share one small size keep it.
   std::optional<Size2d> image_size{};
-  /// Of a folder of images: 3 (the default) for RGB, or 1 for grey. Other formats keep their own.
+  /// Of a folder of images: 3 (the default) for RGB, or 1 for grey. Other formats keep their own,
+  /// but repeat a single channel if 3 are asked for.
   std::optional<std::int64_t> channels{};
   /// Rows that are read for training get a random crop: resized for photos, else padded.
   bool augment = false;
@@ -75,12 +83,15 @@ struct DatasetOptions {
   /// Label `i` is given to the class named `class_names[i]`, and a class that is not listed is
   /// refused. Empty for the data's own order. Data whose classes have no names ignores it.
   std::vector<std::string> class_names{};
+  /// Of a folder of images: uint8, or float32 from 0 to 1. By default float32 if a sample of the
+  /// images has one with more than 8 bits in a channel.
+  std::optional<DType> dtype{};
 };
 
-/// Opens a folder of JPEG and PNG images by class, of CIFAR's binary files or of IDX files, or a
-/// safetensors file. The fields are "images", {height, width, channels}, and "labels". Throws
-/// DataError now if a file is damaged or does not fit the others; a JPEG or PNG file is checked
-/// only when its row is read.
+/// Opens a folder of images by class, of CIFAR's binary files or of IDX files, or a safetensors
+/// file. The fields are "images", {height, width, channels}, and "labels". Throws DataError now if
+/// the layout is ambiguous, or a file is damaged or does not fit the others; an image file is
+/// checked only when its row is read.
 [[nodiscard]] Splits open_dataset(const std::string& path, const DatasetOptions& options = {});
 
 struct SyntheticOptions {

@@ -16,6 +16,10 @@ namespace planning {
 struct Program;
 }
 
+/// Batch norm takes its statistics from each micro-batch, and learns worse from fewer rows than
+/// this (Wu and He, arXiv 1803.08494).
+inline constexpr std::int64_t kBatchNormRows = 16;
+
 struct PlanOptions {
   /// Devices per replica. 0 takes the number from `split_before`. Without `split_before` the cut
   /// balances arithmetic cost.
@@ -24,7 +28,8 @@ struct PlanOptions {
   std::vector<std::string> split_before{};
   int replicas = 1;
   std::int64_t batch = 32;  ///< Rows in a step, over all replicas.
-  /// Per replica. With neither this nor a size: 1 on one device, else up to 4 for each device.
+  /// Per replica. With neither this nor a size: 1 on one device, else up to 4 for each device, as
+  /// far as each keeps `micro_batch_floor` rows.
   int micro_batches = 0;
   std::int64_t micro_batch_size = 0;
   std::string schedule = "1f1b";  ///< One of schedule_names().
@@ -82,6 +87,11 @@ class Plan {
   [[nodiscard]] const Schedule& schedule(int replica = 0) const;
   /// The rows of each micro-batch of a replica.
   [[nodiscard]] std::vector<std::int64_t> micro_batch_rows(int replica = 0) const;
+  /// Whether some micro-batch has fewer rows than `micro_batch_floor`.
+  [[nodiscard]] bool starves_batch_norm() const;
+  /// A sentence for the user if it does, or if that floor keeps the pipeline from filling. Else
+  /// empty.
+  [[nodiscard]] std::string batch_norm_note() const;
   /// One entry per device, a replica's stages adjacent.
   [[nodiscard]] std::vector<DeviceMemory> memory() const;
 
@@ -95,6 +105,10 @@ class Plan {
 
 /// Cuts, schedules, lowers and verifies. Needs no device. Throws InvalidArgument.
 [[nodiscard]] Plan plan(const Model& model, const PlanOptions& options = {});
+
+/// The fewest rows that Millrace leaves a micro-batch where it chooses by itself: for training a
+/// model with batch norm, kBatchNormRows, or the batch if that is smaller. Otherwise 1.
+[[nodiscard]] std::int64_t micro_batch_floor(const Model& model, const PlanOptions& options);
 
 /// The names before which a model can be cut, in the order in which the layers run.
 [[nodiscard]] std::vector<std::string> cut_points(const Model& model);

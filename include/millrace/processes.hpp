@@ -55,7 +55,8 @@ class Processes {
   explicit Processes(ProcessExchange exchange);
 
   /// Joint. MPI's world if mpirun or srun started several processes. Otherwise this process alone,
-  /// and MPI is not touched.
+  /// and MPI is not touched. Throws InvalidArgument under torchrun, whose processes would each
+  /// train alone.
   [[nodiscard]] static Processes from_launcher(const ProcessOptions& options = {});
   /// Joint. MPI's world. The group initialises and finalises MPI, unless the program has
   /// initialised it, which must be with MPI_THREAD_MULTIPLE.
@@ -82,7 +83,7 @@ class Processes {
   [[nodiscard]] std::vector<std::string> all_gather(const std::string& bytes) const;
   /// Joint. Unless all give the same, each throws an InvalidArgument that names the differences.
   void require_same(const std::map<std::string, std::string>& facts) const;
-  /// Joint. The same for the data's size, its fields, and up to 64 MiB of evenly spaced rows.
+  /// Joint. The same for the data's size, its fields, its fingerprint and up to 64 MiB of its rows.
   void require_same_data(const Dataset& data) const;
 
   /// Fails the job in the other processes, for one that cannot go on. `status` is above 0.

@@ -41,8 +41,12 @@ struct SweepRun {
   std::int64_t micro_batch_size = 0;
   std::optional<double> measured_seconds{};
   std::optional<double> predicted_seconds{};
-  std::string problem{};  ///< Why it was not measured.
+  std::string problem{};            ///< Why it was not measured.
+  bool starves_batch_norm = false;  ///< As its plan says.
 };
+
+/// The fastest run with stages that leaves batch norm its rows, or null.
+[[nodiscard]] const SweepRun* best_for_training(const std::vector<SweepRun>& runs);
 
 /// A table with the speed-ups over the baselines among the runs.
 [[nodiscard]] std::string sweep_text(const std::vector<SweepRun>& runs);

@@ -152,10 +152,11 @@ class Trainer {
   /// The mean gradients that the next update would apply, named and laid out alike. Frozen
   /// parameters have none. Waits.
   [[nodiscard]] TensorMap gradients();
-  /// Replaces all weights. They may be of any floating type, and their names may all start with
-  /// "module." or "_orig_mod.". A DataError names each missing, extra or misshapen tensor. Waits.
+  /// Replaces all weights. They may be of any floating type, and their names may share a prefix.
+  /// Tensors that have nothing to do with the model's layers are left out, and `on_warning` hears
+  /// of them. A DataError names each tensor that is missing, misshapen or otherwise extra. Waits.
   void set_weights(const TensorMap& weights, const LoadOptions& options = {});
-  /// set_weights from a safetensors file, which may be a checkpoint.
+  /// set_weights from whatever read_weights reads.
   void load_weights(const std::string& path, const LoadOptions& options = {});
   /// Writes `weights()` as safetensors, replacing the file atomically. Ranks above 0 do nothing.
   void save_weights(const std::string& path,

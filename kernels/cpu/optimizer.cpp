@@ -18,15 +18,16 @@ float clip_factor(const core::Update& args) {
   return ratio > 1 ? 1 : static_cast<float>(ratio);  // A NaN passes.
 }
 
-/// One pass over each chunk. rule(group) gives the function that maps (index, weight, gradient) to
-/// the new weight and updates the optimizer's state.
+/// One pass over each chunk. rule(group, cohort) gives the function that maps (index, weight,
+/// gradient) to the new weight and updates the optimizer's state.
 template <typename Rule>
 void update_chunks(const Context& context, const core::Update& args, Rule rule) {
   const float scale = args.scalars->gradient_scale * clip_factor(args);
   std::atomic<bool> all_finite = true;
   parallel_for(context, args.chunk_count, core::kChunkElements, [=, &all_finite](Range range) {
     for (const core::Chunk chunk : std::span(args.chunks + range.begin, range.size())) {
-      const auto step = rule(args.scalars->groups[chunk.group]);
+      const auto step =
+          rule(args.scalars->groups[chunk.group], args.scalars->cohorts[chunk.cohort]);
       const Index end = chunk.offset + chunk.count;
       int not_finite = 0;
 #pragma omp simd reduction(| : not_finite)
@@ -50,38 +51,40 @@ void update_sgd(const Context& context, const core::Update& args) {
   const float momentum = args.scalars->beta1;
   float* velocity = args.first_moment;
   with_flag(velocity != nullptr, [&](auto has_momentum) {
-    update_chunks(context, args, [=](core::UpdateScalars::Group group) {
-      return [=](Index i, float weight, float gradient) {
-        float direction = gradient + group.weight_decay * weight;
-        if (has_momentum) {
-          direction += momentum * velocity[i];
-          velocity[i] = direction;
-        }
-        return weight - group.learning_rate * direction;
-      };
-    });
+    update_chunks(context, args,
+                  [=](core::UpdateScalars::Group group, core::UpdateScalars::Cohort) {
+                    return [=](Index i, float weight, float gradient) {
+                      float direction = gradient + group.weight_decay * weight;
+                      if (has_momentum) {
+                        direction += momentum * velocity[i];
+                        velocity[i] = direction;
+                      }
+                      return weight - group.learning_rate * direction;
+                    };
+                  });
   });
 }
 
 void update_adam(const Context& context, const core::Update& args) {
   const core::UpdateScalars& scalars = *args.scalars;
   const bool decoupled = args.kind == core::OptimizerKind::adamw;
-  update_chunks(context, args, [&](core::UpdateScalars::Group group) {
-    return [first = args.first_moment, second = args.second_moment,
-            decay = decoupled ? 0 : group.weight_decay,
-            shrink = decoupled ? 1 - group.learning_rate * group.weight_decay : 1,
-            step_size = group.learning_rate / scalars.bias_correction1,
-            correction = 1 / scalars.root_bias_correction2, beta2 = scalars.beta2,
-            rest1 = scalars.one_minus_beta1, rest2 = scalars.one_minus_beta2,
-            epsilon = scalars.epsilon](Index i, float weight, float gradient) {
-      const float decayed = gradient + decay * weight;
-      const float mean = first[i] + rest1 * (decayed - first[i]);
-      const float square = beta2 * second[i] + rest2 * decayed * decayed;
-      first[i] = mean;
-      second[i] = square;
-      return weight * shrink - step_size * mean / (std::sqrt(square) * correction + epsilon);
-    };
-  });
+  update_chunks(
+      context, args, [&](core::UpdateScalars::Group group, core::UpdateScalars::Cohort cohort) {
+        return [first = args.first_moment, second = args.second_moment,
+                decay = decoupled ? 0 : group.weight_decay,
+                shrink = decoupled ? 1 - group.learning_rate * group.weight_decay : 1,
+                step_size = group.learning_rate / cohort.bias_correction1,
+                correction = 1 / cohort.root_bias_correction2, beta2 = scalars.beta2,
+                rest1 = scalars.one_minus_beta1, rest2 = scalars.one_minus_beta2,
+                epsilon = scalars.epsilon](Index i, float weight, float gradient) {
+          const float decayed = gradient + decay * weight;
+          const float mean = first[i] + rest1 * (decayed - first[i]);
+          const float square = beta2 * second[i] + rest2 * decayed * decayed;
+          first[i] = mean;
+          second[i] = square;
+          return weight * shrink - step_size * mean / (std::sqrt(square) * correction + epsilon);
+        };
+      });
 }
 
 double sum_of_squares(const float* values, Index count) {

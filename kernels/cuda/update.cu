@@ -28,6 +28,7 @@ __device__ ChunkStep prepare_step(const core::Update& args, std::int64_t index) 
   const core::UpdateScalars* scalars = args.scalars;
   const core::Chunk chunk = load_global(args.chunks + index);
   const core::UpdateScalars::Group group = load_global(scalars->groups + chunk.group);
+  const core::UpdateScalars::Cohort cohort = load_global(scalars->cohorts + chunk.cohort);
   float scale = load_global(&scalars->gradient_scale);
   const float max_norm = load_global(&scalars->max_norm);
   if (max_norm > 0.0F) {
@@ -39,7 +40,7 @@ __device__ ChunkStep prepare_step(const core::Update& args, std::int64_t index) 
   const bool decoupled = args.kind == core::OptimizerKind::adamw;
   return {chunk,
           scale,
-          sgd ? group.learning_rate : group.learning_rate / load_global(&scalars->bias_correction1),
+          sgd ? group.learning_rate : group.learning_rate / cohort.bias_correction1,
           decoupled ? 0.0F : group.weight_decay,
           decoupled ? 1.0F - group.learning_rate * group.weight_decay : 1.0F,
           load_global(&scalars->beta1),
@@ -47,7 +48,7 @@ __device__ ChunkStep prepare_step(const core::Update& args, std::int64_t index) 
           load_global(&scalars->one_minus_beta1),
           load_global(&scalars->one_minus_beta2),
           load_global(&scalars->epsilon),
-          load_global(&scalars->root_bias_correction2)};
+          cohort.root_bias_correction2};
 }
 
 struct ParameterState {

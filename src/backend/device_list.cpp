@@ -8,7 +8,7 @@
 #include <set>
 #include <string_view>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::backend {
 namespace {
@@ -29,7 +29,7 @@ DeviceKind parse_kind(std::string_view entry) {
   std::transform(word.begin(), word.end(), word.begin(),
                  [](unsigned char letter) { return static_cast<char>(std::tolower(letter)); });
   if (word != "cpu" && word != "cuda") {
-    core::fail("unknown device '{}'; {}", entry, kListForm);
+    support::fail("unknown device '{}'; {}", entry, kListForm);
   }
   return word == "cpu" ? DeviceKind::cpu : DeviceKind::cuda;
 }
@@ -44,8 +44,8 @@ int parse_ordinal(std::string_view entry) {
   int ordinal = 0;
   const std::from_chars_result result = std::from_chars(digits.data(), end, ordinal);
   if (result.ec != std::errc() || result.ptr != end || ordinal < 0 || ordinal >= kMaxListEntries) {
-    core::fail("the device '{}' needs a number from 0 to {} after its colon; {}", entry,
-               kMaxListEntries - 1, kListForm);
+    support::fail("the device '{}' needs a number from 0 to {} after its colon; {}", entry,
+                  kMaxListEntries - 1, kListForm);
   }
   return ordinal;
 }
@@ -102,18 +102,18 @@ GpuOwners take_gpus(const GpuLists& seen, std::size_t each) {
 
 DeviceList parse_device_list(const std::string& text) {
   if (trim(text).empty()) {
-    core::fail("the device list is empty; {}", kListForm);
+    support::fail("the device list is empty; {}", kListForm);
   }
   DeviceList list;
   for (std::size_t start = 0; start <= text.size();) {
     const std::size_t end = std::min(text.find(',', start), text.size());
     const std::string_view entry = trim(std::string_view(text).substr(start, end - start));
     if (entry.empty()) {
-      core::fail("the device list '{}' has an empty entry; remove the extra comma", text);
+      support::fail("the device list '{}' has an empty entry; remove the extra comma", text);
     }
     const DeviceKind kind = parse_kind(entry);
     if (!list.ordinals.empty() && kind != list.kind) {
-      core::fail("the device list '{}' mixes GPUs and CPU devices; list only one kind", text);
+      support::fail("the device list '{}' mixes GPUs and CPU devices; list only one kind", text);
     }
     list.kind = kind;
     list.ordinals.push_back(parse_ordinal(entry));
@@ -125,8 +125,8 @@ DeviceList parse_device_list(const std::string& text) {
 std::string choose_devices(const std::vector<DeviceInfo>& gpus, int count,
                            const WarningHandler& on_warning) {
   if (count < 0 || count > kMaxListEntries) {
-    core::fail("{} devices were asked for; ask for 1 to {}, or for 0 to get all", count,
-               kMaxListEntries);
+    support::fail("{} devices were asked for; ask for 1 to {}, or for 0 to get all", count,
+                  kMaxListEntries);
   }
   std::vector<std::string> usable;
   for (const DeviceInfo& gpu : gpus) {
@@ -168,7 +168,7 @@ std::vector<DeviceInfo> own_gpus(std::vector<DeviceInfo> gpus, const core::Local
            std::count(locality.gpus.begin(), locality.gpus.end(), gpu.uuid) == 0;
   });
   if (others > 0 && locality.gpus.empty()) {
-    core::fail(
+    support::fail(
         "there are too few GPUs for each process to have its own, which NCCL needs (this host has "
         "{} processes, and this one sees {} usable GPUs); start fewer, or let them see more GPUs",
         locality.host.count, others);

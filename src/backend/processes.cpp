@@ -14,7 +14,7 @@
 #include "backend/cuda/cuda.hpp"
 #include "backend/device_list.hpp"
 #include "backend/mpi/mpi.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -23,7 +23,7 @@ class ExchangePeers final : public core::Peers {
  public:
   explicit ExchangePeers(ProcessExchange exchange) : exchange_(std::move(exchange)) {
     if (exchange_.rank < 0 || exchange_.rank >= exchange_.size || !exchange_.all_gather) {
-      core::fail(
+      support::fail(
           "rank {} of {} processes cannot join them; give a rank from 0 to below the size, and an "
           "all_gather",
           exchange_.rank, exchange_.size);
@@ -42,11 +42,27 @@ class ExchangePeers final : public core::Peers {
 /// SLURM_NTASKS will not do: a batch script has it too, and what that runs without srun is alone.
 int launched_processes() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const std::string value = core::environment(name); !value.empty()) {
+    if (const std::string value = support::environment(name); !value.empty()) {
       return static_cast<int>(std::strtol(value.c_str(), nullptr, 10));
     }
   }
   return 1;
+}
+
+void refuse_torchrun() {
+  const std::string size = support::environment("WORLD_SIZE");
+  if (support::environment("LOCAL_RANK").empty() || std::strtol(size.c_str(), nullptr, 10) < 2) {
+    return;
+  }
+  std::string command;
+  std::ifstream arguments("/proc/self/cmdline");
+  for (std::string word; std::getline(arguments, word, '\0');) {
+    command += " " + support::shell_word(word);
+  }
+  support::fail(
+      "torchrun cannot connect Millrace's processes, so each would train on the same rows; start "
+      "them with\n  mpirun -n {} --bind-to none{}\nor, to run one alone, unset WORLD_SIZE",
+      size, command);
 }
 
 /// Containers on different machines can have one name.
@@ -71,11 +87,11 @@ void find_gpus(core::Peers& peers, core::Locality& locality) {
   }
   const std::vector<std::string> lists = peers.gather(usable);
   const std::vector<std::string> settings =
-      peers.gather(locality.host_name + core::environment("CUDA_VISIBLE_DEVICES"));
+      peers.gather(locality.host_name + support::environment("CUDA_VISIBLE_DEVICES"));
   const int own = peers.place().index;
   std::vector<std::vector<std::string>> seen;
   for (std::size_t rank = 0; rank < lists.size(); ++rank) {
-    seen.push_back(core::words_of(lists[rank]));
+    seen.push_back(support::words_of(lists[rank]));
     // If the variable does not explain why they see other GPUs, a cgroup or a container must.
     locality.gpus_isolated |= settings[rank] == settings[own] && lists[rank] != usable;
   }
@@ -99,8 +115,8 @@ void require_timeout(double seconds) {
   constexpr double kLongest = 1e6;
   const bool valid = seconds > 0 && seconds <= kLongest;
   if (!valid) {
-    core::fail("the timeout cannot be {} seconds; give more than 0 and at most {}", seconds,
-               kLongest);
+    support::fail("the timeout cannot be {} seconds; give more than 0 and at most {}", seconds,
+                  kLongest);
   }
 }
 
@@ -125,12 +141,13 @@ Processes::Processes(ProcessExchange exchange)
 Processes Processes::from_launcher(const ProcessOptions& options) {
   const int launched = launched_processes();
   if (launched < 2) {
+    refuse_torchrun();
     checked_options(options);
     return {};
   }
   Processes world = from_mpi(options);
   if (world.size() != launched) {
-    core::fail(
+    support::fail(
         "the launcher started {} processes but MPI sees {}; use the mpirun of the MPI that this "
         "was built with, or srun --mpi=pmix. To run alone inside a Slurm step, unset "
         "SLURM_STEP_NUM_TASKS",

@@ -3,7 +3,7 @@
 #include "backend/cuda/cuda.hpp"
 #include "backend/cuda/sensor.hpp"
 #include "backend/device_list.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -20,7 +20,7 @@ std::vector<DeviceInfo> describe() {
 
 std::vector<std::shared_ptr<core::Device>> open(const std::vector<int>& ordinals,
                                                 const DeviceOptions& /*options*/) {
-  core::fail("cuda:{} cannot be opened: {}, or use cpu:0", ordinals.front(), kNotBuilt);
+  support::fail("cuda:{} cannot be opened: {}, or use cpu:0", ordinals.front(), kNotBuilt);
 }
 
 Sensor open_sensor(int /*ordinal*/) {

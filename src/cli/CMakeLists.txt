@@ -11,7 +11,7 @@ millrace_library(millrace_cli
 target_sources(millrace_cli PRIVATE ranks.cpp)
 target_sources(millrace_cli PRIVATE commands/scaling.cpp ensemble.cpp links.cpp scaling_report.cpp)
 target_sources(millrace_cli PRIVATE
-  checkpointer.cpp resume.cpp run_log.cpp stop_vote.cpp stored_run.cpp training.cpp)
+  checkpointer.cpp outputs.cpp resume.cpp run_log.cpp stop_vote.cpp stored_run.cpp training.cpp)
 target_compile_definitions(millrace_cli PRIVATE MILLRACE_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and optimising CLI11 and nlohmann/json would triple the time to compile.
 target_compile_options(millrace_cli PRIVATE -O0)

@@ -33,6 +33,8 @@ struct Command {
   std::vector<std::string> examples;
   Report (*run)(const Request& request, Console& console);
   bool spans_processes = false;  ///< Otherwise a launcher's rank 0 runs it alone.
+  /// Fills in what the flags leave to a file, before the outputs are checked. May be null.
+  Request (*complete)(const Request& typed, Console& console) = nullptr;
 };
 
 // Each command's flags store into `request`.

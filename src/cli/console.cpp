@@ -8,9 +8,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <string_view>
+#include <utility>
 
 #include "cli/text.hpp"
+#include "support/printable.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -18,6 +21,9 @@ namespace {
 constexpr const char* kEraseLine = "\r\033[K";
 constexpr double kSecondsBetweenRedraws = 0.1;
 constexpr double kSecondsBetweenLines = 10;
+
+std::mutex last_words_mutex;
+std::string last_words;
 
 bool takes_escapes(int descriptor) {
   const char* kind = std::getenv("TERM");
@@ -38,7 +44,8 @@ void Console::line(const std::string& text) {
   if (silent_) {
     return;
   }
-  std::fputs(((redrawn_ ? kEraseLine : "") + text + "\n").c_str(), stderr);
+  std::fputs(((redrawn_ ? kEraseLine : "") + support::printable_lines(text) + "\n").c_str(),
+             stderr);
   redrawn_ = false;
 }
 
@@ -48,6 +55,18 @@ void Console::redraw(const std::string& text) {
   }
   std::fputs((kEraseLine + text.substr(0, columns())).c_str(), stderr);
   redrawn_ = true;
+}
+
+void set_last_words(const std::string& line) {
+  const std::lock_guard lock(last_words_mutex);
+  last_words = line;
+}
+
+void print_last_words() {
+  const std::lock_guard lock(last_words_mutex);
+  if (!last_words.empty()) {
+    Console().line(std::exchange(last_words, {}));
+  }
 }
 
 TextOptions output_style() {

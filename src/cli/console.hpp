@@ -49,6 +49,11 @@ class Console {
   std::vector<std::string> warnings_;
 };
 
+/// Sets the line that says where the run's work is kept. Whatever ends the program early prints it
+/// last, from any thread.
+void set_last_words(const std::string& line);
+void print_last_words();
+
 /// The width of standard output, and whether it takes colours.
 TextOptions output_style();
 

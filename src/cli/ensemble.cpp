@@ -7,6 +7,7 @@
 
 #include "cli/commands/train.hpp"
 #include "cli/interrupt.hpp"
+#include "cli/outputs.hpp"
 #include "cli/score.hpp"
 #include "cli/text.hpp"
 #include "cli/training.hpp"
@@ -14,11 +15,6 @@
 
 namespace millrace::cli {
 namespace {
-
-/// "cnn.2.safetensors" for member 2 of "cnn.safetensors".
-std::string member_path(std::filesystem::path path, int member) {
-  return path.replace_extension(fmt::format(".{}{}", member, path.extension().string()));
-}
 
 /// Whether `--weights` names the one file of all members, their checkpoint.
 bool names_one_file(const std::string& weights) {
@@ -158,6 +154,8 @@ void save_members(const Job& job, Ensemble& ensemble, Console& console) {
     const std::string path = member_path(job.request.save, member);
     ensemble.member(member).save_weights(path, weights_metadata(job.workload));
     console.line(fmt::format("saved member {} to {}", member, path));
+    set_last_words(
+        fmt::format("the weights are in '{}' to '{}'", member_path(job.request.save, 0), path));
   }
 }
 
@@ -173,12 +171,9 @@ Report train_ensemble(const Request& request, Console& console) {
   const Job job = prepare_members(request, Task::train, console);
   const std::int64_t steps = training_steps(job);
   Ensemble ensemble = make_ensemble(job, steps, console);
-  for (int member = 0; !request.save.empty() && member < ensemble.size(); ++member) {
-    require_writable(member_path(request.save, member));
-  }
   const Splits& data = job.workload.data;
   Loader loader(data.train, loader_options(job, Purpose::train, console));
-  announce_dropped_rows(job, loader, console);
+  announce_data(job, loader, console);
 
   Training training(job, ensemble, loader, steps, console);
   training.run([&] {

@@ -6,6 +6,7 @@
 #include <millrace/models.hpp>
 
 #include "cli/text.hpp"
+#include "support/file.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -35,6 +36,29 @@ void store_frozen(Request& request, const std::string& text) {
   }
   const std::vector<std::string> names = split_list(text);
   request.freeze.insert(request.freeze.end(), names.begin(), names.end());
+}
+
+void store_class_names(Request& request, const std::string& text) {
+  std::error_code unreadable;
+  if (!std::filesystem::is_regular_file(text, unreadable)) {
+    request.model.class_names = split_list(text);
+    if (request.model.class_names.size() < 2) {
+      refuse(
+          "'{}' is neither a file nor a list; give names between commas, or a file with one on "
+          "each line",
+          text);
+    }
+    return;
+  }
+  request.class_names_file = text;
+  std::string lines = support::InputFile(text).head(16 << 20);
+  lines.erase(0, lines.starts_with("\xEF\xBB\xBF") ? 3 : 0);  // A byte order mark.
+  std::replace(lines.begin(), lines.end(), '\r', '\n');
+  request.model.class_names = split_list(lines, '\n');
+  std::erase(request.model.class_names, "");
+  if (request.model.class_names.empty()) {
+    refuse("'{}' is empty; write one name on each line", text);
+  }
 }
 
 template <typename T>
@@ -130,6 +154,9 @@ FlagGroup data_flags(Request& request) {
       "Data",
       {text_flag("--data", "PATH", request.data,
                  "A folder of images by class, of CIFAR or IDX files; safetensors; `synthetic`"),
+       {"--class-names", "LIST",
+        "The classes in order: between commas, or a file with one on a line",
+        [&request](const std::string& text) { store_class_names(request, text); }},
        switch_flag("--augment", request.augment, "Train on random crops, half of them mirrored"),
        switch_flag("--no-flip", request.no_flip, "Mirror none, as for digits and text"),
        {"--crop-fraction", "X", "Of the centre that is scored (default 0.875 for photos, else 1)",

@@ -40,7 +40,7 @@ void note_signal(int signal, siginfo_t* info, void* /*context*/) {
   if (noted_signal.compare_exchange_strong(none, signal)) {
     first_sender = info->si_pid;
     first_millisecond = milliseconds_now();
-  } else if (signal != SIGUSR1 && !is_echo(signal, info->si_pid)) {
+  } else if ((signal == SIGINT || signal == SIGTERM) && !is_echo(signal, info->si_pid)) {
     std::_Exit(128 + signal);
   }
 }
@@ -62,7 +62,14 @@ void catch_interrupts() {
 }
 
 void catch_stop_requests() {
-  catch_signal(SIGUSR1);
+  for (const int signal : {SIGUSR1, SIGUSR2, SIGXCPU}) {
+    catch_signal(signal);
+  }
+  struct sigaction hangup {};
+  if (::sigaction(SIGHUP, nullptr, &hangup) == 0 && hangup.sa_handler != SIG_IGN) {  // Not nohup.
+    catch_signal(SIGHUP);
+  }
+  std::signal(SIGPIPE, SIG_IGN);  // A reader of the progress or the log that leaves ends nothing.
 }
 
 int noted_interrupt() {

@@ -19,8 +19,9 @@ class Interrupted : public std::runtime_error {
 /// From now on SIGINT and SIGTERM are only noted, so that work ends between steps and a save is
 /// never cut short. A second one ends the process at once.
 void catch_interrupts();
-/// The same for SIGUSR1. mpirun passes that on and waits, while it follows the other two with
-/// SIGKILL within a second, which is too soon for a large checkpoint.
+/// The same for a closed terminal, a limit on CPU time, SIGUSR1 and SIGUSR2, but none of those ends
+/// the process at once. mpirun passes the last two on and waits, while it follows SIGINT and
+/// SIGTERM with SIGKILL within a second, which is too soon for a large checkpoint.
 void catch_stop_requests();
 
 /// The first signal that was noted, or 0.

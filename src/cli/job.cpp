@@ -98,7 +98,7 @@ Setup prepare_setup(const Request& typed, Task task, const std::optional<Profile
   const Optimizer optimizer = resolve_optimizer(request);
   Workload workload = resolve_workload(request, task, console);
   const Model model = models::by_name(workload.model_name, workload.model_options);
-  Placement placement = resolve_placement(request, task, profile, console);
+  Placement placement = resolve_placement(request, task, model, profile, console);
   return {request, task, std::move(workload), std::move(placement), model, optimizer};
 }
 

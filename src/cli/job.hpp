@@ -22,6 +22,7 @@ struct Workload {
   models::Options model_options;
   DatasetOptions data_options;
   Splits data;
+  std::string fingerprint;           ///< Of the training data, if the task is to train.
   std::optional<TensorMap> weights;  ///< Until a trainer has taken them.
   std::string classifier;            ///< Their last layer.
 };
@@ -53,7 +54,7 @@ struct Job : Setup {
 
 Workload resolve_workload(const Request& request, Task task, Console& console);
 /// `profile` is one that the request names, which then stands for the machine of a plan.
-Placement resolve_placement(const Request& request, Task task,
+Placement resolve_placement(const Request& request, Task task, const Model& model,
                             const std::optional<Profile>& profile, Console& console);
 /// The devices per replica that the request asks for. 0 if it leaves them open.
 int stages_of_cut(const Request& request);

@@ -92,7 +92,13 @@ Parsed parse_arguments(int argc, const char* const* argv, const std::vector<Comm
     if (program.get_subcommands().empty()) {
       refuse("'{}' is not a command; start with one of {}", argv[1], joined(names));
     }
-    refuse("{}; see `millrace {} --help`", error.what(), program.get_subcommands()[0]->get_name());
+    const CLI::App& command = *program.get_subcommands()[0];
+    refuse("{}; see `millrace {} --help`",
+           dynamic_cast<const CLI::ExtrasError*>(&error) !=
+                   nullptr  // Its own message lists them backwards.
+               ? "not expected: " + joined(program.remaining(/*recurse=*/true), " ")
+               : error.what(),
+           command.get_name());
   }
   for (const Command& command : commands) {
     if (program.got_subcommand(command.name)) {

@@ -33,16 +33,40 @@ void divide_listed_devices(const Request& request, int count, Placement& placeme
   placement.replicas = count / placement.stages;
 }
 
-void divide_default_devices(const Request& request, Task task, int available, Placement& placement,
-                            Console& console) {
+/// The rows that a replica needs, so that its micro-batches are not smaller than they must be.
+std::int64_t rows_of_a_replica(const Request& request, const Model& model) {
+  const int count =
+      request.custom_schedule ? request.custom_schedule->micro_batches : request.micro_batches;
+  return micro_batch_floor(model, {.batch = kBatchNormRows}) * std::max(count, 1);
+}
+
+/// As many as get those rows, or as the run that is resumed had.
+std::int64_t most_default_replicas(const Request& request, const Model& model) {
+  const std::int64_t in_all = std::max<std::int64_t>(
+      request.batch / rows_of_a_replica(request, model),
+      request.resumed && request.resumed->batch == request.batch ? request.resumed->replicas : 1);
+  return std::max<std::int64_t>(in_all / request.processes.size(), 1);
+}
+
+void divide_default_devices(const Request& request, Task task, const Model& model, int available,
+                            Placement& placement, Console& console) {
   placement.stages = std::max(stages_of_cut(request), 1);
   // One replica does all the evaluating, so more would only take memory.
   if (request.replicas > 0 || task == Task::evaluate) {
     placement.replicas = std::max(request.replicas, 1);
     return;
   }
-  placement.replicas = std::max(available / placement.stages, 1);
-  if (available > placement.stages * placement.replicas) {
+  const int possible = std::max(available / placement.stages, 1);
+  placement.replicas =
+      static_cast<int>(std::min<std::int64_t>(possible, most_default_replicas(request, model)));
+  if (placement.replicas < possible) {
+    const std::int64_t rows = rows_of_a_replica(request, model);
+    console.warn(fmt::format(
+        "only {} of the {} devices are used, because a replica needs {}{}; --batch {} would use {}",
+        placement.stages * placement.replicas, available, counted(rows, "row"),
+        micro_batch_floor(model, {}) > 1 ? " for batch norm" : "",
+        rows * possible * request.processes.size(), placement.stages * possible));
+  } else if (available > placement.stages * placement.replicas) {
     console.warn(fmt::format("replicas of {} use only {} of the {} devices",
                              counted(placement.stages, "stage"),
                              placement.stages * placement.replicas, available));
@@ -73,18 +97,28 @@ void place_members(const Request& request, Placement& placement, Console& consol
 
 /// After a GPU's failure the library aborts and throws, but a broken driver can hang in either.
 void end_within(double seconds, const std::string& cause) {
-  std::thread([seconds, line = "millrace: " + cause + "\n"] {
+  std::thread([seconds, line = "millrace: " + cause] {
     std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
-    std::fputs(line.c_str(), stderr);
+    Console().line(line);
+    print_last_words();
     std::_Exit(1);
   }).detach();
 }
 
-Precision best_precision(const std::vector<DeviceInfo>& devices) {
-  const bool all_have_bf16 = std::all_of(devices.begin(), devices.end(), [](const auto& device) {
-    return std::count(device.precisions.begin(), device.precisions.end(), Precision::bf16) > 0;
-  });
-  return all_have_bf16 ? Precision::bf16 : Precision::fp32;
+/// That of the run that is resumed, or else bf16, as far as all the devices have it.
+Precision default_precision(const Request& request, const std::vector<DeviceInfo>& devices) {
+  const auto all_have = [&](Precision precision) {
+    return std::all_of(devices.begin(), devices.end(), [&](const DeviceInfo& device) {
+      return std::count(device.precisions.begin(), device.precisions.end(), precision) > 0;
+    });
+  };
+  for (const Precision precision : {Precision::fp32, Precision::tf32}) {
+    if (request.resumed && request.resumed->precision == to_string(precision) &&
+        all_have(precision)) {
+      return precision;
+    }
+  }
+  return all_have(Precision::bf16) ? Precision::bf16 : Precision::fp32;
 }
 
 }  // namespace
@@ -113,7 +147,7 @@ int chunks_of(const Request& request) {
   return request.chunks > 0 ? request.chunks : (chunked ? 2 : 1);
 }
 
-Placement resolve_placement(const Request& request, Task task,
+Placement resolve_placement(const Request& request, Task task, const Model& model,
                             const std::optional<Profile>& profile, Console& console) {
   const DeviceOptions options = device_options(request, console);
   const bool elsewhere = task == Task::plan && profile;
@@ -126,14 +160,15 @@ Placement resolve_placement(const Request& request, Task task,
     placement.devices = processes.open_devices(request.devices, options);
     divide_listed_devices(request, placement.devices->size(), placement);
   } else if (elsewhere) {
-    divide_default_devices(request, task, 1, placement, console);
+    divide_default_devices(request, task, model, 1, placement, console);
   } else {
     const std::vector<std::string> names =
         split_list(processes.default_devices(0, options.on_warning));
     std::erase_if(candidates, [&](const DeviceInfo& device) {
       return std::find(names.begin(), names.end(), device.name) == names.end();
     });
-    divide_default_devices(request, task, static_cast<int>(names.size()), placement, console);
+    divide_default_devices(request, task, model, static_cast<int>(names.size()), placement,
+                           console);
     if (task != Task::plan) {
       const std::int64_t count = std::int64_t{placement.stages} * placement.replicas;
       placement.devices = processes.open_devices(
@@ -142,7 +177,7 @@ Placement resolve_placement(const Request& request, Task task,
   }
   placement.precision = request.precision.value_or(
       profile ? profile->precisions().back()
-              : best_precision(placement.devices ? infos_of(placement) : candidates));
+              : default_precision(request, placement.devices ? infos_of(placement) : candidates));
   return placement;
 }
 

@@ -5,15 +5,16 @@
 #include <cstdio>
 #include <cstdlib>
 #include <new>
-#include <set>
 #include <system_error>
 
 #include "cli/command.hpp"
 #include "cli/interrupt.hpp"
+#include "cli/outputs.hpp"
 #include "cli/ranks.hpp"
 #include "cli/report.hpp"
 #include "cli/text.hpp"
 #include "cli/values.hpp"
+#include "support/printable.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -42,30 +43,6 @@ std::string json_text(const Command& command, Report& report, Gpus gpus) {
   json["hardware"]["simulated"] = gpus == Gpus::simulated;
   // A path need not be UTF-8.
   return json.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
-}
-
-/// Before the work, which may take hours.
-void require_writable_outputs(const Request& request) {
-  if (request.processes.rank() > 0) {
-    return;
-  }
-  std::set<std::string> seen;
-  for (const std::string& path :
-       {request.save, request.save_outputs, request.save_profile, request.save_schedule,
-        request.trace, request.report, request.csv, request.checkpoint, request.log}) {
-    if (path.empty()) {
-      continue;
-    }
-    if (path != request.log) {  // That is appended to, and may be a pipe. Opening it checks it.
-      require_writable(path);
-    }
-    if (!seen.insert(plain_path(path)).second) {
-      refuse("'{}' is named for two outputs; give each a file of its own", path);
-    }
-    if (path != request.checkpoint && same_file(path, request.resume)) {
-      refuse("'{}' is the checkpoint to resume, and an output would spoil it; name another", path);
-    }
-  }
 }
 
 /// CUDA and NCCL read these once, and no other thread may be running while they are set.
@@ -110,12 +87,17 @@ int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, 
   if (gpus == Gpus::simulated) {
     console.warn("the GPUs are simulated; their times say nothing about real ones");
   }
-  require_writable_outputs(request);
+  if (parsed.command->complete != nullptr) {
+    request = parsed.command->complete(request, console);
+    set_vendor_variables(request);
+  }
+  const auto claims = claim_outputs(request);
   catch_interrupts();
   Report report = parsed.command->run(request, console);
   stop_if_interrupted();
   if (prints) {
-    print_result(request.json ? json_text(*parsed.command, report, gpus) : report.text);
+    print_result(request.json ? json_text(*parsed.command, report, gpus)
+                              : support::printable_lines(report.text) + report.drawn);
   }
   return report.failed ? kFailed : 0;
 }

@@ -16,8 +16,9 @@ namespace {
 /// At once, and from any thread: the main one may be waiting for a GPU that waits for a dead rank.
 [[noreturn]] void end_job(const ProcessFailure& failure) {
   if (failure.status == 0) {  // Otherwise the rank at fault has said why.
-    std::fputs(("millrace: " + failure.message + "\n").c_str(), stderr);
+    Console().line("millrace: " + failure.message);
   }
+  print_last_words();
   std::_Exit(std::max(failure.status, 1));
 }
 
@@ -138,6 +139,7 @@ void report_failure(const Request& request, const std::string& message, int stat
   }
   console.line(rank > 0 ? fmt::format("millrace: rank {}: {}", rank, message)
                         : "millrace: " + message);
+  print_last_words();
   request.processes.abandon(message, status);
 }
 

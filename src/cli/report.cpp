@@ -27,7 +27,8 @@ void add_workload_settings(const Job& job, Json& settings) {
   settings["deviation"] = model.input.deviation;
   const DatasetOptions& data = job.workload.data_options;
   settings["class_names"] = job.workload.data.train->class_names();
-  settings["crop_fraction"] = data.crop_fraction ? Json(*data.crop_fraction) : Json();
+  settings["crop_fraction"] =
+      job.workload.data.crop_fraction ? Json(*job.workload.data.crop_fraction) : Json();
   settings["interpolation"] = interpolation_text(data.interpolation);
   settings["skip_unreadable"] = job.request.skip_unreadable;
   settings["workers"] = worker_count(job);
@@ -66,6 +67,11 @@ void add_training_settings(const Job& job, Json& settings) {
   settings["shuffle"] = !job.request.no_shuffle;
   settings["augment"] = job.request.augment;
   settings["flip"] = job.request.augment && !job.request.no_flip;
+}
+
+std::string with_note(const std::string& text, const Plan& plan) {
+  const std::string note = plan.batch_norm_note();
+  return note.empty() ? text : text + "\n" + note;
 }
 
 }  // namespace
@@ -132,14 +138,15 @@ std::string model_text(const Setup& setup) {
 }
 
 std::string job_text(const Job& job) {
-  return model_text(job) + "\n" + pipeline_text(job);
+  return with_note(model_text(job) + "\n" + pipeline_text(job), job.plan);
 }
 
 std::string copies_text(const std::string& lead, Job job) {
   const std::string devices = joined(device_names(job.placement), ",");
   job.placement.devices.reset();
-  return fmt::format("{}\n{} on {}, each with {}", model_text(job), lead, devices,
-                     pipeline_text(job));
+  return with_note(
+      fmt::format("{}\n{} on {}, each with {}", model_text(job), lead, devices, pipeline_text(job)),
+      job.plan);
 }
 
 std::string pipeline_text(const Job& job) {

@@ -14,6 +14,8 @@ using Json = nlohmann::ordered_json;
 struct Report {
   Json json = Json::object();
   std::string text;
+  std::string
+      drawn;  ///< Follows `text`. The library has made it printable, and it may be coloured.
   bool failed = false;  ///< It is printed all the same, and the exit status is 1.
 };
 

@@ -31,6 +31,7 @@ struct ModelFacts {
   std::vector<float> deviation;
   std::optional<double> crop_fraction;
   std::optional<Interpolation> interpolation;
+  std::vector<std::string> class_names;  ///< Of its first outputs.
 };
 
 /// Each flag's values in order. A switch has "true", or "false" if it was given as `--flag=false`.
@@ -40,6 +41,8 @@ using FlagValues = std::map<std::string, std::vector<std::string>>;
 struct Resumption {
   CheckpointInfo checkpoint;
   std::int64_t data_rows = 0;
+  std::string data_fingerprint;  ///< Empty if the checkpoint has none.
+  std::optional<double> lowest_loss;
   std::string precision;
   int threads = 0;   ///< Of the first device; 0 for a GPU.
   int replicas = 1;  ///< In all processes.
@@ -59,6 +62,7 @@ struct Request {
   std::uint64_t seed = 0;
 
   std::string data;
+  std::string class_names_file;
   bool augment = false;
   bool no_flip = false;
   bool no_shuffle = false;

@@ -181,21 +181,26 @@ void keep_micro_batches(const Request& request, PlanOptions& options) {
     options.micro_batch_size = earlier.micro_batch_size;
     return;
   }
-  const double growth = static_cast<double>(options.batch * earlier.replicas) /
-                        static_cast<double>(earlier.batch * options.replicas);
-  const std::int64_t most = std::max<std::int64_t>(options.batch / options.replicas, 1);
-  options.micro_batches = static_cast<int>(
-      std::clamp<std::int64_t>(std::llround(earlier.micro_batches * growth), 1, most));
+  // Rounding down, so that they never get smaller.
+  options.micro_batches = static_cast<int>(std::clamp<double>(
+      static_cast<double>(options.batch) * earlier.replicas * earlier.micro_batches /
+          (static_cast<double>(earlier.batch) * options.replicas),
+      1, static_cast<double>(std::max<std::int64_t>(options.batch / options.replicas, 1))));
+}
+
+bool resumes_same_data(const Job& job) {
+  const std::optional<Resumption>& earlier = job.request.resumed;
+  return earlier && earlier->data_rows == job.workload.data.train->rows() &&
+         (earlier->data_fingerprint.empty() ||
+          earlier->data_fingerprint == job.workload.fingerprint);
 }
 
 LoaderPosition starting_position(const Job& job) {
   if (!job.request.resumed) {
     return {};
   }
-  const Resumption& earlier = *job.request.resumed;
-  const LoaderPosition& position = earlier.checkpoint.position;
-  const bool same_rows = earlier.data_rows == job.workload.data.train->rows();
-  return same_rows ? position : LoaderPosition{.epoch = position.epoch};
+  const LoaderPosition& position = job.request.resumed->checkpoint.position;
+  return resumes_same_data(job) ? position : LoaderPosition{.epoch = position.epoch};
 }
 
 void announce_resumption(const Job& job, std::int64_t steps, Console& console) {
@@ -207,6 +212,8 @@ void announce_resumption(const Job& job, std::int64_t steps, Console& console) {
   if (const std::int64_t rows = job.workload.data.train->rows(); rows != earlier.data_rows) {
     console.warn(fmt::format("the data has {} and had {}, so the epoch starts again",
                              counted(rows, "row"), earlier.data_rows));
+  } else if (!resumes_same_data(job)) {
+    console.warn("the data has as many rows as before, but other ones, so the epoch starts again");
   }
   if (to_string(plan.precision) != earlier.precision && !request.precision) {
     console.warn(fmt::format("the precision is {} on these devices, and was {}",

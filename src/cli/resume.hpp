@@ -14,6 +14,9 @@ Request with_resumed_settings(const Request& typed, Console& console);
 /// its default would. On other replicas they keep their size as nearly as they can.
 void keep_micro_batches(const Request& request, PlanOptions& options);
 
+/// Whether the job resumes a checkpoint, and on the data that that was trained on.
+bool resumes_same_data(const Job& job);
+
 /// Of the job's first batch.
 LoaderPosition starting_position(const Job& job);
 

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <string_view>
@@ -18,19 +17,13 @@ namespace {
 /// Rises when a key is removed or changes its meaning.
 constexpr int kLogVersion = 1;
 
-/// Whether an earlier log stops inside a line. Throws for a file that a log would spoil.
+/// Whether an earlier log stops inside a line.
 bool ends_inside_line(const std::string& path) {
   std::error_code unreadable;
   if (!std::filesystem::is_regular_file(path, unreadable)) {
     return false;
   }
   std::ifstream file(path, std::ios::binary);
-  std::string head(8, ' ');
-  file.read(head.data(), std::ssize(head));
-  if (head.find('\0') != std::string::npos) {  // Safetensors and IDX files start with sizes.
-    refuse("--log would append to '{}', which is not text; name another file", path);
-  }
-  file.clear();
   return file.seekg(-1, std::ios::end) && file.get() != '\n';
 }
 
@@ -48,7 +41,6 @@ RunLog::RunLog(std::string path, Console& console) : path_(std::move(path)), con
            std::generic_category().message(errno));
   }
   ::fcntl(descriptor_, F_SETFL, O_APPEND);
-  std::signal(SIGPIPE, SIG_IGN);  // A reader that leaves must not end the run.
 }
 
 RunLog::~RunLog() {

@@ -43,7 +43,7 @@ std::string StopVote::ballot() {
   const auto steps = static_cast<double>(std::exchange(steps_since_vote_, 0));
   const double stride = std::clamp(kSecondsBetweenVotes * steps / std::max(seconds, 1e-9), 1.0,
                                    std::min(2.0 * static_cast<double>(stride_), kLongestStride));
-  return {static_cast<char>(noted_interrupt()), static_cast<char>(stride)};
+  return {static_cast<char>(bad_data_ ? kBadData : noted_interrupt()), static_cast<char>(stride)};
 }
 
 int StopVote::count(const std::vector<std::string>& ballots) {

@@ -17,6 +17,10 @@ class StopVote {
  public:
   explicit StopVote(Processes processes) : processes_(std::move(processes)) {}
 
+  /// In place of a signal.
+  static constexpr int kBadData = 255;
+  void report_bad_data() { bad_data_ = true; }
+
   /// Before each step. Ballots travel on another thread and are counted some steps later, when they
   /// have long arrived, so no rank waits for another.
   int before_step();
@@ -32,6 +36,7 @@ class StopVote {
   std::int64_t stride_ = 1;  ///< Steps between votes. Rank 0 proposes it from its clock.
   std::int64_t steps_since_vote_ = 0;
   Stopwatch since_vote_;
+  bool bad_data_ = false;
 };
 
 }  // namespace millrace::cli

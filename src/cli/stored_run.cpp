@@ -8,6 +8,7 @@
 #include "cli/text.hpp"
 #include "cli/values.hpp"
 #include "cli/weights_file.hpp"
+#include "support/json.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -18,9 +19,11 @@ constexpr int kSettingsVersion = 1;
 /// Outputs are never taken from a checkpoint, and these inputs concern only the start of a run.
 bool belongs_to_one_start(const std::string& flag) {
   static const std::set<std::string> flags{
-      "--checkpoint",  "--json",    "--log",    "--profile",      "--replace-classifier",
-      "--report",      "--resume",  "--save",   "--save-profile", "--trace",
-      "--trace-steps", "--timeout", "--weights"};
+      "--checkpoint",   "--class-names", "--json",
+      "--log",          "--profile",     "--replace-classifier",
+      "--report",       "--resume",      "--save",
+      "--save-profile", "--trace",       "--trace-steps",
+      "--timeout",      "--weights"};
   return flags.contains(flag);
 }
 
@@ -70,12 +73,17 @@ FlagValues lasting_flags(const Request& request) {
   return flags;
 }
 
-std::map<std::string, std::string> checkpoint_metadata(const Job& job) {
+std::map<std::string, std::string> checkpoint_metadata(const Job& job,
+                                                       std::optional<double> lowest_loss) {
   const PlanOptions& plan = job.plan.options();
   Json json;
   json["version"] = kSettingsVersion;
   json["flags"] = flags_to_store(job);
   json["data_rows"] = job.workload.data.train->rows();
+  json["data_fingerprint"] = job.workload.fingerprint;
+  if (lowest_loss) {
+    json["lowest_loss"] = *lowest_loss;
+  }
   json["precision"] = to_string(plan.precision);
   json["threads"] = infos_of(job.placement).front().threads;
   json["processes"] = job.request.processes.size();
@@ -97,8 +105,7 @@ StoredRun read_stored_run(const std::string& path) {
     refuse("'{}' was saved by another program and has no flags to reuse; give it to --weights",
            path);
   }
-  try {
-    const Json json = Json::parse(entry->second);
+  const auto read = [&](const nlohmann::json& json) {
     if (json.at("version") != kSettingsVersion) {
       refuse("'{}' has settings of version {}, and this program reads version {}; upgrade millrace",
              path, json.at("version").dump(), kSettingsVersion);
@@ -108,6 +115,10 @@ StoredRun read_stored_run(const std::string& path) {
     };
     json.at("flags").get_to(run.flags);
     json.at("data_rows").get_to(earlier.data_rows);
+    earlier.data_fingerprint = json.value("data_fingerprint", "");
+    if (json.contains("lowest_loss")) {
+      earlier.lowest_loss = json.at("lowest_loss").get<double>();
+    }
     json.at("precision").get_to(earlier.precision);
     earlier.threads = count("threads", 0);
     run.processes = count("processes");
@@ -116,7 +127,10 @@ StoredRun read_stored_run(const std::string& path) {
     earlier.batch = count("batch");
     earlier.micro_batches = count("micro_batches");
     earlier.micro_batch_size = count("micro_batch_size", 0);
-  } catch (const Json::exception& error) {
+  };
+  try {
+    support::read_json(entry->second, read);
+  } catch (const DataError& error) {
     refuse("the settings in '{}' are damaged: {}; give it to --weights", path, error.what());
   }
   std::erase_if(run.flags, [](const auto& flag) {

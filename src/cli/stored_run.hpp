@@ -20,7 +20,8 @@ struct StoredRun {
 FlagValues lasting_flags(const Request& request);
 
 /// That of the weights, and the settings.
-std::map<std::string, std::string> checkpoint_metadata(const Job& job);
+std::map<std::string, std::string> checkpoint_metadata(const Job& job,
+                                                       std::optional<double> lowest_loss);
 /// Throws InvalidArgument.
 StoredRun read_stored_run(const std::string& path);
 

@@ -126,9 +126,9 @@ std::vector<std::pair<std::string, std::string>> listed_settings(const Json& set
 
 void report_step(const Request& request, const Study& study, Report& report) {
   const Timeline& step = study.measured ? *study.measured : study.predicted.value();
-  report.text += "\n" + timeline_text(step, output_style()) + "\n" + breakdown_text(step);
+  report.drawn += "\n" + timeline_text(step, output_style()) + "\n" + breakdown_text(step);
   if (study.has_model) {
-    report.text += "\n" + ledger_text(step);
+    report.drawn += "\n" + ledger_text(step);
   }
   report_findings(study, report);
   if (request.json) {  // A large plan has a hundred thousand spans.
@@ -142,9 +142,9 @@ void report_findings(const Study& study, Report& report) {
   report.json["findings"] = found;
   report.json["reasons"] = study.reasons;
   if (!study.reasons.empty()) {
-    report.text += "\nfrom the planner:\n" + bullets_text(study.reasons, columns);
+    report.drawn += "\nfrom the planner:\n" + bullets_text(study.reasons, columns);
   }
-  report.text += "\nfindings:\n" + bullets_text(found, columns);
+  report.drawn += "\nfindings:\n" + bullets_text(found, columns);
 }
 
 void write_pictures(const Request& request, const Study& study, const std::vector<Timeline>& steps,

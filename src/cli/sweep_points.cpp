@@ -77,6 +77,9 @@ std::string csv_cell(const Json& value) {
   }
   std::string text = value.is_array() ? joined(value.get<std::vector<std::string>>(), ",")
                                       : value.get<std::string>();
+  if (text.find_first_of("=+-@\t\r") == 0) {
+    text.insert(0, "'");  // Or a spreadsheet would take it for a formula.
+  }
   if (text.find_first_of(",\"\r\n") == std::string::npos) {
     return text;
   }

@@ -1,5 +1,6 @@
 #include "cli/training.hpp"
 
+#include <algorithm>
 #include <chrono>
 
 #include "cli/resume.hpp"
@@ -81,17 +82,21 @@ void Training::run(const std::function<Json()>& score) {
 
 void Training::take_step() {
   try {
-    const Batch& batch = data_wait_.next(loader_, stepper_);
-    epochs_.push_back(position_.epoch);
-    stepper_.step(batch);
-  } catch (const DataError&) {
-    // A bad row has changed nothing. Other ranks would be inside the step, and cannot help to save.
-    if (job_.request.processes.size() == 1 && step_ > resumed_steps_) {
-      stepper_.drain();
-      checkpointer_.try_to_save(step_, position_);
+    latest_batch_ = data_wait_.next(loader_, stepper_);
+  } catch (const DataError& error) {
+    if (step_ == resumed_steps_) {
+      throw;
     }
-    throw;
+    bad_data_ = bad_data_.empty() ? error.what() : bad_data_;
+    if (job_.request.processes.size() == 1) {
+      stop_on(StopVote::kBadData);
+    }
+    // The other ranks are inside this step, and all must save together. So this one trains on its
+    // last rows again until they have heard.
+    vote_.report_bad_data();
   }
+  epochs_.push_back(position_.epoch);
+  stepper_.step(latest_batch_);
   ++step_;
   position_ = loader_.position();
 }
@@ -99,6 +104,7 @@ void Training::take_step() {
 void Training::log_step(const std::vector<StepResult>& results, double seconds) {
   const std::int64_t epoch = epochs_.front();
   epochs_.pop_front();
+  checkpointer_.observe(log().losses.back(), recent_mean(log().losses));
   if (!log_.is_open()) {
     return;
   }
@@ -128,7 +134,9 @@ void Training::pause(const std::function<Json()>& score) {
                                 scores.at("loss").get<double>()));
     } catch (const Interrupted&) {
       console_.line("the evaluation is left unfinished");  // The ranks stop together, below.
-    } catch (const DataError& error) {                     // A bad test row is not worth the run.
+    } catch (const DeviceError&) {
+      throw;
+    } catch (const Error& error) {  // A bad test row is not worth the run.
       console_.warn(
           fmt::format("step {} was not scored, and training goes on: {}", step_, error.what()));
     }
@@ -142,13 +150,18 @@ void Training::stop_on(int signal) {
     return;
   }
   stepper_.drain();
-  const std::string& path = job_.request.checkpoint;
-  checkpointer_.save(step_, position_);
-  throw Interrupted(
-      signal,
-      fmt::format("interrupted after step {}; {}", step_,
-                  path.empty() ? "nothing was saved, because there is no --checkpoint"
-                               : fmt::format("continue with --resume {0} --checkpoint {0}", path)));
+  if (step_ > resumed_steps_ || !job_.request.checkpoint.empty()) {
+    checkpointer_.rescue(step_, position_);
+  }
+  throw_for(signal, "");
+}
+
+void Training::throw_for(int signal, const char* remark) const {
+  if (signal != StopVote::kBadData) {
+    throw Interrupted(signal, fmt::format("interrupted after step {}{}", step_, remark));
+  }
+  const std::vector<std::string> causes = job_.request.processes.all_gather(bad_data_);
+  throw DataError(*std::max_element(causes.begin(), causes.end()));
 }
 
 void Training::finish(const std::function<void()>& save_weights) {
@@ -159,13 +172,15 @@ void Training::finish(const std::function<void()>& save_weights) {
     throw;
   } catch (const Error&) {
     // The weights are smaller, or lie on another disk. No rank may end the job before they are out.
+    checkpointer_.release_room();
     save_weights();
     vote_.now();
     throw;
   }
+  checkpointer_.release_room();
   save_weights();
   if (const int signal = vote_.now(); signal != 0) {
-    throw Interrupted(signal, fmt::format("interrupted after step {}, the last", step_));
+    throw_for(signal, ", the last");
   }
 }
 

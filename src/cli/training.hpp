@@ -41,8 +41,8 @@ class Training {
     prepare();
   }
 
-  /// Trains to the end. `score` gives the scores of the test split, on rank 0. After a signal it
-  /// saves, and throws Interrupted.
+  /// Trains to the end. `score` gives the scores of the test split, on rank 0. After a signal or a
+  /// bad row it saves, and throws Interrupted or DataError.
   void run(const std::function<Json()>& score);
   /// Saves the last checkpoint, and calls `save_weights` even if that cannot be written.
   void finish(const std::function<void()>& save_weights);
@@ -61,6 +61,7 @@ class Training {
   void log_step(const std::vector<StepResult>& results, double seconds);
   void pause(const std::function<Json()>& score);
   void stop_on(int signal);
+  [[noreturn]] void throw_for(int signal, const char* remark) const;
 
   const Job& job_;
   Loader& loader_;
@@ -78,6 +79,8 @@ class Training {
   LoaderPosition position_;             ///< After them.
   std::deque<std::int64_t> epochs_;     ///< Of those that have not ended.
   Json scores_ = Json::array();
+  Batch latest_batch_;
+  std::string bad_data_;  ///< Why this rank has asked the others to stop.
 };
 
 }  // namespace millrace::cli

@@ -165,7 +165,10 @@ std::string plain_path(const std::string& path) {
 }
 
 bool same_file(const std::string& first, const std::string& second) {
-  return !first.empty() && !second.empty() && plain_path(first) == plain_path(second);
+  std::error_code missing;
+  return !first.empty() && !second.empty() &&
+         (plain_path(first) == plain_path(second) ||
+          std::filesystem::equivalent(first, second, missing));
 }
 
 }  // namespace millrace::cli

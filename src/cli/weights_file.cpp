@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include <nlohmann/json.hpp>
-
 #include <millrace/checkpoint.hpp>
 
 #include "cli/text.hpp"
 #include "cli/values.hpp"
+#include "support/json.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -28,11 +27,13 @@ const std::string& metadata_entry(const Metadata& metadata, const std::string& k
 
 /// None unless the text is a JSON list of strings.
 std::vector<std::string> parse_class_names(const std::string& text) {
-  const auto names = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  const auto is_text = [](const nlohmann::json& name) { return name.is_string(); };
-  return names.is_array() && std::all_of(names.begin(), names.end(), is_text)
-             ? names.get<std::vector<std::string>>()
-             : std::vector<std::string>();
+  std::vector<std::string> names;
+  try {
+    support::read_json(text, [&](const nlohmann::json& json) { json.get_to(names); });
+  } catch (const DataError&) {
+    return {};
+  }
+  return names;
 }
 
 void read_metadata(const Metadata& metadata, WeightsFile& file) {
@@ -52,9 +53,6 @@ void read_metadata(const Metadata& metadata, WeightsFile& file) {
   }
   if (metadata.contains("millrace.interpolation")) {
     file.model.interpolation = parse_interpolation(entry("millrace.interpolation"));
-  }
-  if (metadata.contains(kClassNamesKey) && file.class_names.empty()) {
-    refuse("{} is not a JSON list of names", kClassNamesKey);
   }
 }
 
@@ -105,30 +103,33 @@ std::string reals_text(const std::vector<float>& values) {
 }
 
 void read_any_metadata(const Metadata& metadata, const std::string& path, WeightsFile& file) {
-  if (const auto names = metadata.find(kClassNamesKey); names != metadata.end()) {
-    file.class_names = parse_class_names(names->second);
-  }
   const auto version = metadata.find("millrace.format_version");
-  if (version == metadata.end()) {
-    return;
-  }
-  if (version->second != kMetadataVersion) {
+  if (version != metadata.end() && version->second != kMetadataVersion) {
     refuse("'{}' has metadata of version {}, and this program reads version {}; upgrade millrace",
            path, version->second, kMetadataVersion);
   }
+  const auto names = metadata.find(kClassNamesKey);
+  std::vector<std::string> class_names =
+      names != metadata.end() ? parse_class_names(names->second) : std::vector<std::string>();
   try {
-    read_metadata(metadata, file);
+    if (version != metadata.end()) {
+      read_metadata(metadata, file);
+      if (names != metadata.end() && class_names.empty()) {
+        refuse("{} is not a JSON list of names", kClassNamesKey);
+      }
+    }
   } catch (const InvalidArgument& error) {
     refuse("the metadata of '{}' is damaged: {}; save the weights again", path, error.what());
   }
+  file.model.class_names = std::move(class_names);
 }
 
 }  // namespace
 
-WeightsFile read_weights_file(const Request& request) {
+WeightsFile read_weights_file(const Request& request, Console& console) {
   const std::string& path = request.weights;
   const std::string& model = request.model.name;
-  StoredWeights stored = read_weights(path);
+  StoredWeights stored = read_weights(path, console.warning_handler());
   if (stored.models.size() > 1 && request.ensemble == 0) {
     refuse("'{0}' holds an ensemble of {1}; add --ensemble {1}", path, stored.models.size());
   }
@@ -141,14 +142,16 @@ WeightsFile read_weights_file(const Request& request) {
     refuse("'{}' holds the weights of {}, not of {}; leave --model out", path, file.model.name,
            model);
   }
+  file.tensors = without_prefix(std::move(file.tensors), models::by_name(file.model.name, {}),
+                                console.warning_handler());
   read_shapes(file);
   if (request.replace_classifier) {
     file.model.classes.reset();
-    file.class_names.clear();
+    file.model.class_names.clear();
   }
-  if (file.model.classes && std::ssize(file.class_names) > *file.model.classes) {
+  if (file.model.classes && std::ssize(file.model.class_names) > *file.model.classes) {
     refuse("'{}' names {} classes and has {} outputs; correct its {}", path,
-           file.class_names.size(), *file.model.classes, kClassNamesKey);
+           file.model.class_names.size(), *file.model.classes, kClassNamesKey);
   }
   return file;
 }
@@ -169,12 +172,9 @@ Metadata weights_metadata(const Workload& workload) {
                     {"millrace.input_dtype", to_string(options.input.dtype)},
                     {"millrace.mean", reals_text(options.input.mean)},
                     {"millrace.deviation", reals_text(options.input.deviation)}};
-  const DatasetOptions& data = workload.data_options;
-  if (data.crop_fraction) {
-    metadata["millrace.crop_fraction"] = fmt::format("{}", *data.crop_fraction);
-  }
-  if (data.interpolation != DatasetOptions().interpolation) {
-    metadata["millrace.interpolation"] = interpolation_text(data.interpolation);
+  if (const std::optional<double> fraction = workload.data.crop_fraction) {
+    metadata["millrace.crop_fraction"] = fmt::format("{}", *fraction);
+    metadata["millrace.interpolation"] = interpolation_text(workload.data_options.interpolation);
   }
   if (const std::vector<std::string> names = workload.data.train->class_names(); !names.empty()) {
     metadata[kClassNamesKey] = nlohmann::json(names).dump();

@@ -16,14 +16,13 @@ namespace millrace::cli {
 struct WeightsFile {
   TensorMap tensors;
   ModelFacts model;
-  std::optional<DType> input_dtype;      ///< Of the images that it was trained on.
-  std::string classifier;                ///< The last layer.
-  std::vector<std::string> class_names;  ///< Of its first outputs. Empty if it does not say.
+  std::optional<DType> input_dtype;  ///< Of the images that it was trained on.
+  std::string classifier;            ///< The last layer.
 };
 
 /// The file of `--weights`, or the first member in an ensemble's checkpoint. It says nothing about
 /// classes under `--replace-classifier`. Throws if it names another model than the request does.
-WeightsFile read_weights_file(const Request& request);
+WeightsFile read_weights_file(const Request& request, Console& console);
 /// What the metadata of the checkpoint that is resumed says. It has no tensors.
 WeightsFile resumed_weights_file(const Request& request);
 

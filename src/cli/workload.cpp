@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <cstring>
+
 #include "cli/job.hpp"
 #include "cli/text.hpp"
 #include "cli/values.hpp"
@@ -36,9 +39,16 @@ void use_synthetic_data(const Request& request, Task task, const ModelFacts& sto
                          .classes = sizes.classes});
 }
 
-DatasetOptions resolve_data_options(const Request& request, const WeightsFile& weights) {
+DatasetOptions resolve_data_options(const Request& request, Task task, const WeightsFile& weights) {
   const ModelFacts& asked = request.model;
   const ModelFacts& stored = weights.model;
+  if (!asked.class_names.empty() && !stored.class_names.empty() &&
+      asked.class_names != stored.class_names) {
+    refuse("the weights name other classes than --class-names does; leave that out");
+  }
+  // Floats without a crop came from a tensor file, on a scale of their own.
+  const bool fixes_type = (task == Task::evaluate || request.resumed) &&
+                          (weights.input_dtype == DType::uint8 || stored.crop_fraction);
   return {.image_size = asked.image_size ? asked.image_size : stored.image_size,
           .channels = asked.channels ? asked.channels : stored.channels,
           .augment = request.augment,
@@ -46,7 +56,8 @@ DatasetOptions resolve_data_options(const Request& request, const WeightsFile& w
           .crop_fraction = asked.crop_fraction ? asked.crop_fraction : stored.crop_fraction,
           .interpolation = asked.interpolation.value_or(
               stored.interpolation.value_or(DatasetOptions().interpolation)),
-          .class_names = weights.class_names};
+          .class_names = asked.class_names.empty() ? stored.class_names : asked.class_names,
+          .dtype = fixes_type ? weights.input_dtype : std::nullopt};
 }
 
 Splits open_named_data(const Request& request, Task task, const DatasetOptions& options) {
@@ -82,7 +93,7 @@ void use_stored_data(const Request& request, Task task, ModelFacts stored, Workl
     refuse("the images of '{}' are {} (height, width, channels), but the model takes {}; {}",
            request.data, to_string(image), to_string(wanted),
            request.model.image_size || request.model.channels
-               ? "float32 images keep their size and only JPEG and PNG change their channels, so "
+               ? "a tensor file's images keep their size, and only a folder's become grey, so "
                  "leave --image-size and --channels out"
                : "use data like that on which the weights were trained");
   }
@@ -95,17 +106,44 @@ void use_stored_data(const Request& request, Task task, ModelFacts stored, Workl
   workload.model_options = sizes;
 }
 
-InputOptions resolve_input(const ModelFacts& asked, const WeightsFile& stored, const Dataset& data,
-                           Console& console) {
+/// Weights that do not name their classes say nothing of which output is which.
+void require_clear_order(const Request& request, Task task, const Workload& workload) {
+  const std::vector<std::string> names = workload.data.train->class_names();
+  const std::int64_t outputs = workload.model_options.classes;
+  if (task == Task::evaluate && !names.empty() && std::ssize(names) < outputs) {
+    refuse(
+        "'{}' does not name its {} classes, and the data has only {}, so it is unknown which "
+        "outputs are theirs; list all {} in order with --class-names",
+        request.weights, outputs, names.size(), outputs);
+  }
+  const auto by_number = [](const std::string& a, const std::string& b) {
+    return ::strverscmp(a.c_str(), b.c_str()) < 0;
+  };
+  const auto late = std::is_sorted_until(names.begin(), names.end(), by_number);
+  if (std::ssize(names) == outputs && late != names.end() && *(late - 1) < *late) {
+    refuse(
+        "'{0}' does not name its classes, and their order is ambiguous: '{1}' comes before '{2}' "
+        "as "
+        "text, which is how torchvision sorts, and after it as a number; give the order with "
+        "--class-names",
+        request.weights, *(late - 1), *late);
+  }
+}
+
+InputOptions resolve_input(const ModelFacts& asked, Task task, const WeightsFile& stored,
+                           const Dataset& data, Console& console) {
   InputOptions input = data.input_options();
   if (stored.input_dtype == input.dtype) {
     input.mean = stored.model.mean;
     input.deviation = stored.model.deviation;
   } else if (stored.input_dtype && asked.mean.empty() && asked.deviation.empty()) {
-    console.warn(fmt::format(
-        "the weights were trained on {} images and these are {}, so the stored normalisation is "
-        "not applied; set one with --mean and --deviation if they need it",
-        to_string(*stored.input_dtype), to_string(input.dtype)));
+    const std::string cause = fmt::format("the weights were trained on {} images and these are {}",
+                                          to_string(*stored.input_dtype), to_string(input.dtype));
+    if (task == Task::evaluate) {
+      refuse("{}, so their scale is unknown; give --mean and --deviation (0 and 1 change nothing)",
+             cause);
+    }
+    console.line(cause + ", so the data's own normalisation is used");
   }
   if (!asked.mean.empty()) {
     input.mean = asked.mean;
@@ -124,7 +162,7 @@ Workload resolve_workload(const Request& request, Task task, Console& console) {
   if (request.resumed) {
     stored = resumed_weights_file(request);
   } else if (!request.weights.empty()) {
-    stored = read_weights_file(request);
+    stored = read_weights_file(request, console);
     workload.model_name = stored.model.name;
     workload.weights = std::move(stored.tensors);
     workload.classifier = stored.classifier;
@@ -137,7 +175,7 @@ Workload resolve_workload(const Request& request, Task task, Console& console) {
   if (request.data.empty()) {
     refuse("no data was named; add --data with a path, or --data {}", kSyntheticData);
   }
-  workload.data_options = resolve_data_options(request, stored);
+  workload.data_options = resolve_data_options(request, task, stored);
   if (request.data == kSyntheticData) {
     if (request.augment) {
       console.warn("synthetic data is not augmented");
@@ -153,16 +191,15 @@ Workload resolve_workload(const Request& request, Task task, Console& console) {
         "a new {} for those",
         workload.model_options.classes, workload.data.train->classes(), stored.classifier));
   }
-  if (task == Task::evaluate && stored.class_names.empty() &&
-      !workload.data.train->class_names().empty() &&
-      workload.data.train->classes() < workload.model_options.classes) {
-    console.warn(fmt::format(
-        "the weights do not name their {} classes, so the data's {} are taken for the first of "
-        "them; if they are others, the score is wrong",
-        workload.model_options.classes, workload.data.train->classes()));
+  if ((task == Task::train || task == Task::evaluate) && stored.model.classes &&
+      workload.data_options.class_names.empty()) {
+    require_clear_order(request, task, workload);
   }
   workload.model_options.input =
-      resolve_input(request.model, stored, *workload.data.train, console);
+      resolve_input(request.model, task, stored, *workload.data.train, console);
+  if (task == Task::train && request.data != kSyntheticData) {
+    workload.fingerprint = workload.data.train->fingerprint();
+  }
   workload.model_options.loss =
       request.loss == "mse" ? models::Loss::mse : models::Loss::cross_entropy;
   return workload;

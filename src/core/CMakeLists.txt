@@ -1,2 +1,1 @@
-millrace_library(millrace_core SOURCES devices.cpp processes.cpp tensor.cpp text.cpp
-  LINKS ${MILLRACE_FMT})
+millrace_library(millrace_core SOURCES devices.cpp digest.cpp processes.cpp tensor.cpp LINKS millrace_support)

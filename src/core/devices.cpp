@@ -1,41 +1,43 @@
 #include "core/device.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 
 void core::check_exchange(Exchange exchange, std::size_t parts, std::int64_t count, int local_ranks,
                           int ranks) {
   if (parts != static_cast<std::size_t>(local_ranks)) {
-    fail("a collective over {} ranks got {} parts; give one for each rank", local_ranks, parts);
+    support::fail("a collective over {} ranks got {} parts; give one for each rank", local_ranks,
+                  parts);
   }
   if (exchange != Exchange::all_reduce && count % ranks != 0) {
-    fail("{} values do not divide into shares for {} ranks; pad them to a multiple", count, ranks);
+    support::fail("{} values do not divide into shares for {} ranks; pad them to a multiple", count,
+                  ranks);
   }
 }
 
 std::unique_ptr<core::Collective> core::Device::join_collective(std::span<Device* const> /*ranks*/,
                                                                 Peers& /*peers*/) {
-  fail("{} cannot work with other processes; run all replicas in one", info().name);
+  support::fail("{} cannot work with other processes; run all replicas in one", info().name);
 }
 
 void core::Device::check_residence(const std::string& name, const TensorView& view) {
   if (view.residence == Residence::gpu) {
-    fail<DataError>("'{}' lies on cuda:{}, which {} cannot read; copy it to the host", name,
-                    view.gpu, info().name);
+    support::fail<DataError>("'{}' lies on cuda:{}, which {} cannot read; copy it to the host",
+                             name, view.gpu, info().name);
   }
 }
 
 void core::Event::hold(CUstream_st* /*stream*/) {
-  fail("the CPU device cannot be ordered against a CUDA stream; wait for it on the host");
+  support::fail("the CPU device cannot be ordered against a CUDA stream; wait for it on the host");
 }
 
 void core::Stream::wait_for_foreign(CUevent_st* /*event*/) {
-  fail("the CPU device cannot wait for a CUDA event; call cudaEventSynchronize first");
+  support::fail("the CPU device cannot wait for a CUDA event; call cudaEventSynchronize first");
 }
 
 void core::Stream::copy_from_gpu(void* /*destination*/, int gpu, const void* /*source*/,
                                  std::int64_t /*bytes*/) {
-  fail("the CPU device cannot read the memory of cuda:{}; copy it to the host", gpu);
+  support::fail("the CPU device cannot read the memory of cuda:{}; copy it to the host", gpu);
 }
 
 void core::Stream::run_foreign(std::function<void()> pass) {  // NOLINT(*-value-param)
@@ -44,7 +46,7 @@ void core::Stream::run_foreign(std::function<void()> pass) {  // NOLINT(*-value-
 
 std::shared_ptr<std::byte> Devices::allocate_pinned(std::int64_t bytes) const {
   if (bytes <= 0) {
-    core::fail("{} bytes of pinned memory cannot be allocated; ask for 1 or more", bytes);
+    support::fail("{} bytes of pinned memory cannot be allocated; ask for 1 or more", bytes);
   }
   struct Pinned {
     std::shared_ptr<core::Device> device;
@@ -61,8 +63,8 @@ const DeviceInfo& Devices::info(int index) const {
 
 Devices Devices::slice(int first, int count) const {
   if (first < 0 || count < 0 || count > size() - first) {
-    core::fail("{} devices from entry {} were asked of a list of {}; open more devices", count,
-               first, size());
+    support::fail("{} devices from entry {} were asked of a list of {}; open more devices", count,
+                  first, size());
   }
   return Devices({entries_.begin() + first, entries_.begin() + first + count}, spare_cores_);
 }

@@ -80,15 +80,4 @@ class Peers : public Interface {
   const std::shared_ptr<Arrivals> arrivals = std::make_shared<Arrivals>();
 };
 
-/// A short fingerprint of bytes, which notices accidents and is no defence against forgery.
-class Digest {
- public:
-  void add(std::span<const std::byte> bytes);
-  void add(std::string_view text) { add(std::as_bytes(std::span(text))); }
-  [[nodiscard]] std::string text() const;
-
- private:
-  std::uint64_t state_ = 0;
-};
-
 }  // namespace millrace::core

@@ -208,12 +208,16 @@ struct LossPass {
 constexpr std::int64_t kParameterAlignment = 128;
 constexpr std::int32_t kChunkElements = 8192;
 constexpr int kMaxParameterGroups = 16;
+/// A cohort is the parameters that have had the same number of updates, which Adam's bias
+/// correction depends on. Each thawing of frozen parameters adds one.
+constexpr int kMaxCohorts = 64;
 
 /// A piece of one parameter. Pieces do not depend on the cut, so neither do sums over them.
 struct Chunk {
   std::int64_t offset = 0;  ///< In elements; a multiple of 4.
   std::int32_t count = 0;   ///< A multiple of 4, at most kChunkElements. Padding holds zeros.
-  std::int32_t group = 0;
+  std::int16_t group = 0;
+  std::int16_t cohort = 0;
 };
 
 enum class OptimizerKind : std::uint8_t { sgd, adam, adamw };
@@ -225,6 +229,11 @@ struct UpdateScalars {
     float weight_decay = 0;
   };
 
+  struct Cohort {
+    float bias_correction1 = 1;       ///< 1 - beta1^t.
+    float root_bias_correction2 = 1;  ///< sqrt(1 - beta2^t).
+  };
+
   float gradient_scale = 1;  ///< 1 / the accumulated rows.
   float max_norm = 0;        ///< 0: no clipping.
   float beta1 = 0;           ///< SGD's momentum.
@@ -232,9 +241,8 @@ struct UpdateScalars {
   float one_minus_beta1 = 0;
   float one_minus_beta2 = 0;
   float epsilon = 0;
-  float bias_correction1 = 1;       ///< 1 - beta1^t.
-  float root_bias_correction2 = 1;  ///< sqrt(1 - beta2^t).
   Group groups[kMaxParameterGroups];
+  Cohort cohorts[kMaxCohorts];
 };
 
 /// One step of torch.optim's SGD, Adam or AdamW on g = gradient * gradient_scale * clip, where

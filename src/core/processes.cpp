@@ -8,9 +8,9 @@
 
 #include <millrace/data.hpp>
 
+#include "core/digest.hpp"
 #include "core/peers.hpp"
-#include "core/random.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -34,7 +34,7 @@ Facts decode_facts(std::string_view bytes) {
       length = 10 * length + (bytes.front() - '0');
     }
     if (length >= bytes.size()) {
-      core::fail("the processes made different joint calls; make the same ones, in one order");
+      support::fail("the processes made different joint calls; make the same ones, in one order");
     }
     std::string word(bytes.substr(1, length));
     bytes.remove_prefix(length + 1);
@@ -71,31 +71,6 @@ std::vector<std::string> differences_among(const std::vector<Facts>& ranks) {
     }
   }
   return differences;
-}
-
-std::string digest_of_rows(const Dataset& data) {
-  std::vector<Tensor> row;
-  std::vector<std::span<std::byte>> destinations;
-  std::int64_t row_bytes = 1;
-  for (const Field& field : data.fields()) {
-    row.emplace_back(field.dtype, field.shape);
-  }
-  for (Tensor& values : row) {
-    row_bytes += std::ssize(destinations.emplace_back(values.bytes()));
-  }
-  const std::int64_t stride = data.rows() / (kComparedDataBytes / row_bytes + 1) + 1;
-  core::Digest digest;
-  for (std::int64_t index = 0; index < data.rows(); index += stride) {
-    try {
-      data.read({.row = index}, destinations);
-    } catch (const DataError&) {
-      continue;  // The loader reports or skips it.
-    }
-    for (const std::span<std::byte> bytes : destinations) {
-      digest.add(bytes);
-    }
-  }
-  return digest.text();
 }
 
 }  // namespace
@@ -143,22 +118,6 @@ bool core::Arrivals::all_arrived(std::int64_t collective) const {
   return collective < first_missing_anywhere_;
 }
 
-void core::Digest::add(std::span<const std::byte> bytes) {
-  std::uint64_t word = 0;
-  state_ = random_bits(state_, bytes.size());
-  for (; bytes.size() >= sizeof(word); bytes = bytes.subspan(sizeof(word))) {
-    std::memcpy(&word, bytes.data(), sizeof(word));
-    state_ = random_bits(state_, word);
-  }
-  for (const std::byte rest : bytes) {
-    state_ = random_bits(state_, std::to_integer<std::uint64_t>(rest));
-  }
-}
-
-std::string core::Digest::text() const {
-  return fmt::format("digest {:016x}", state_);
-}
-
 int Processes::rank() const {
   return peers_ ? peers_->place().index : 0;
 }
@@ -186,8 +145,8 @@ void Processes::require_same(const Facts& facts) const {
   }
   const std::vector<std::string> differences = differences_among(ranks);
   if (!differences.empty()) {
-    core::fail("the processes differ in {}; start them all with the same settings and files",
-               core::join(differences));
+    support::fail("the processes differ in {}; start them all with the same settings and files",
+                  support::join(differences));
   }
 }
 
@@ -200,14 +159,17 @@ void Processes::require_same_data(const Dataset& data) const {
     fields.push_back(
         fmt::format("{} {} {}", field.name, to_string(field.dtype), to_string(field.shape)));
   }
+  core::Digest values;
+  values.add_rows(data, kComparedDataBytes);
+  values.add(data.fingerprint());
   require_same({{"the data's rows", std::to_string(data.rows())},
-                {"the data's fields", core::join(fields, fields.size())},
-                {"the data's values", digest_of_rows(data)}});
+                {"the data's fields", support::join(fields, fields.size())},
+                {"the data's values", values.text()}});
 }
 
 void Processes::abandon(const std::string& reason, int status) const {
   if (status < 1) {
-    core::fail("a job cannot be abandoned with the status {}; give 1 or more", status);
+    support::fail("a job cannot be abandoned with the status {}; give 1 or more", status);
   }
   if (peers_) {
     peers_->abandon(reason, status);

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/float16.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -33,7 +33,7 @@ void convert_all(const void* source, std::span<float> values, Convert convert) {
 
 const std::byte* host_bytes_of(const TensorView& view) {
   if (view.residence == Residence::gpu) {
-    core::fail("a tensor on cuda:{} cannot be read by the host; copy it there first", view.gpu);
+    support::fail("a tensor on cuda:{} cannot be read by the host; copy it there first", view.gpu);
   }
   return static_cast<const std::byte*>(view.data);
 }
@@ -58,8 +58,8 @@ std::int64_t element_count(const Shape& shape) {
   std::int64_t count = 1;
   for (const std::int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(count, size, &count) || count > kLimit) {
-      core::fail("the shape {} is not possible; sizes are 0 or more, with a product below 2^56",
-                 to_string(shape));
+      support::fail("the shape {} is not possible; sizes are 0 or more, with a product below 2^56",
+                    to_string(shape));
     }
   }
   return count;
@@ -75,8 +75,8 @@ std::string to_string(const Shape& shape) {
 
 TensorView TensorView::slice(std::int64_t first, std::int64_t count) const {
   if (shape.empty() || first < 0 || count < 0 || count > shape[0] - first) {
-    core::fail("{} rows from row {} do not lie in a tensor of shape {}", count, first,
-               to_string(shape));
+    support::fail("{} rows from row {} do not lie in a tensor of shape {}", count, first,
+                  to_string(shape));
   }
   TensorView part = *this;
   part.shape[0] = 1;
@@ -95,8 +95,8 @@ Tensor::Tensor(const TensorView& view)
 
 void Tensor::require(DType dtype) const {
   if (dtype != dtype_) {
-    core::fail("a {} tensor was read as {}; read it as its own type or call to_float32",
-               to_string(dtype_), to_string(dtype));
+    support::fail("a {} tensor was read as {}; read it as its own type or call to_float32",
+                  to_string(dtype_), to_string(dtype));
   }
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 
@@ -31,8 +31,8 @@ const std::shared_ptr<BufferPool::Entry>& BufferPool::grow() {
                         [](std::byte* memory) { std::free(memory); });
   }
   if (!entry->memory) {
-    core::fail<OutOfMemory>("the host has no room for a batch of {}; use a smaller batch",
-                            core::format_bytes(bytes_));
+    support::fail<OutOfMemory>("the host has no room for a batch of {}; use a smaller batch",
+                               support::format_bytes(bytes_));
   }
   return entries_.emplace_back(std::move(entry));
 }

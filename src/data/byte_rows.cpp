@@ -28,9 +28,13 @@ class ByteDataset final : public Dataset {
     const std::span<std::byte> image = destinations[0];
     std::memcpy(image.data(), rows_.images.bytes().data() + request.row * image.size(),
                 image.size());
-    const std::int64_t stored = rows_.labels.values<std::uint8_t>()[request.row];
-    const std::int64_t label = labels_.empty() ? stored : labels_[stored];
-    std::memcpy(destinations[1].data(), &label, sizeof(label));
+    const std::int64_t own = label(request.row).value();
+    std::memcpy(destinations[1].data(), &own, sizeof(own));
+  }
+
+  [[nodiscard]] std::optional<std::int64_t> label(std::int64_t row) const override {
+    const std::int64_t stored = rows_.labels.values<std::uint8_t>()[row];
+    return labels_.empty() ? stored : labels_[stored];
   }
 
  private:

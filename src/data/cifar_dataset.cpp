@@ -2,11 +2,11 @@
 #include <array>
 #include <string_view>
 
-#include "core/text.hpp"
 #include "data/byte_rows.hpp"
 #include "data/class_names.hpp"
-#include "data/file.hpp"
 #include "data/formats.hpp"
+#include "support/file.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -71,7 +71,7 @@ void refuse_pickled_cifar(const fs::path& folder, const CifarKind& kind) {
   for (const fs::path& place : {folder, folder / kind.pickle_folder}) {
     if (has_file(place, fs::path(kind.train.front()).stem()) &&
         has_file(place, kind.pickled_names)) {
-      core::fail<DataError>(
+      support::fail<DataError>(
           "'{}' holds the Python version of {}, which is pickled; download and unpack the binary "
           "version, {}, from https://www.cs.toronto.edu/~kriz/cifar.html",
           place.string(), kind.name, kind.archive);
@@ -87,8 +87,8 @@ std::vector<std::string> cifar_training_files(const fs::path& folder, const Cifa
       continue;
     }
     if (name != kind.train[paths.size()]) {
-      core::fail<DataError>("'{}' has {} but lacks {}; unpack {} again", folder.string(), name,
-                            kind.train[paths.size()], kind.archive);
+      support::fail<DataError>("'{}' has {} but lacks {}; unpack {} again", folder.string(), name,
+                               kind.train[paths.size()], kind.archive);
     }
     paths.push_back(folder / name);
   }
@@ -98,14 +98,14 @@ std::vector<std::string> cifar_training_files(const fs::path& folder, const Cifa
 std::int64_t count_records(const std::vector<std::string>& paths, const CifarKind& kind) {
   std::int64_t bytes = 0;
   for (const std::string& path : paths) {
-    const std::int64_t size = InputFile(path).size();
+    const std::int64_t size = support::InputFile(path).size();
     if (size > kMaxBytesInMemory - bytes) {
-      core::fail<DataError>("'{}' has {}, and the limit of a {} split is {}; check the path", path,
-                            core::format_bytes(size), kind.name,
-                            core::format_bytes(kMaxBytesInMemory));
+      support::fail<DataError>("'{}' has {}, and the limit of a {} split is {}; check the path",
+                               path, support::format_bytes(size), kind.name,
+                               support::format_bytes(kMaxBytesInMemory));
     }
     if (size == 0 || size % kind.record_bytes() != 0) {
-      core::fail<DataError>(
+      support::fail<DataError>(
           "'{}' is truncated or not {}: its {} bytes are not records of {}; unpack {} again", path,
           kind.name, size, kind.record_bytes(), kind.archive);
     }
@@ -124,12 +124,12 @@ ByteRows read_records(const std::vector<std::string>& paths, const CifarKind& ki
   const std::uint8_t* const planes = record.data() + kind.label_bytes;
   std::int64_t row = 0;
   for (const std::string& path : paths) {
-    const InputFile file(path);
+    const support::InputFile file(path);
     for (std::int64_t at = 0; at < file.size() && row < count; at += kind.record_bytes(), ++row) {
       file.read(at, std::as_writable_bytes(std::span(record)));
       const std::uint8_t label = record[kind.label_bytes - 1];
       if (label >= kind.classes) {
-        core::fail<DataError>(
+        support::fail<DataError>(
             "record {} of '{}' has the label {}, past {}'s {} classes; unpack {} again",
             at / kind.record_bytes(), path, label, kind.name, kind.classes, kind.archive);
       }
@@ -146,7 +146,7 @@ ByteRows read_records(const std::vector<std::string>& paths, const CifarKind& ki
 
 /// One name a line.
 std::vector<std::string> read_cifar_names(const std::string& path, const CifarKind& kind) {
-  const std::string text = InputFile(path).head(kMaxNamesBytes);
+  const std::string text = support::InputFile(path).head(kMaxNamesBytes);
   std::string_view rest = text;
   rest.remove_prefix(rest.starts_with("\xEF\xBB\xBF") ? 3 : 0);
   std::vector<std::string> names;
@@ -159,8 +159,8 @@ std::vector<std::string> read_cifar_names(const std::string& path, const CifarKi
   }
   check_class_names(names, "'" + path + "'");
   if (std::ssize(names) != kind.classes) {
-    core::fail<DataError>("'{}' has {} names, and {} has {} classes; write one name a line", path,
-                          names.size(), kind.name, kind.classes);
+    support::fail<DataError>("'{}' has {} names, and {} has {} classes; write one name a line",
+                             path, names.size(), kind.name, kind.classes);
   }
   return names;
 }
@@ -207,9 +207,10 @@ std::optional<Splits> open_cifar_folder(const fs::path& folder,
     }
   }
   if (found.size() > 1) {
-    core::fail<DataError>("both {} in '{}' and {} in '{}' could be meant; name a folder with one",
-                          found[0].second->name, found[0].first.string(), found[1].second->name,
-                          found[1].first.string());
+    support::fail<DataError>(
+        "both {} in '{}' and {} in '{}' could be meant; name a folder with one",
+        found[0].second->name, found[0].first.string(), found[1].second->name,
+        found[1].first.string());
   }
   if (found.size() == 1) {
     return open_cifar(found[0].first, *found[0].second, class_names);

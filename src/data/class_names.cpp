@@ -6,7 +6,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -26,15 +26,15 @@ void check_class_names(const std::vector<std::string>& names, const std::string&
   std::set<std::string_view> seen;
   for (const std::string& name : names) {
     if (!is_storable_text(name)) {
-      core::fail<DataError>(
+      support::fail<DataError>(
           "a class name in {} is not UTF-8, so it could not be stored with the weights; write it "
           "in UTF-8: {}",
           source,
           nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
     }
     if (!seen.insert(name).second) {
-      core::fail<DataError>("the class '{}' appears twice in {}; give each class its own name",
-                            name, source);
+      support::fail<DataError>("the class '{}' appears twice in {}; give each class its own name",
+                               name, source);
     }
   }
 }
@@ -56,9 +56,9 @@ std::vector<std::int64_t> labels_of(const std::vector<std::string>& names, const
     }
   }
   if (!unknown.empty()) {
-    core::fail<DataError>("'{}' has the class{} {}, not among {} ({}); rename or remove {}", path,
-                          unknown.size() > 1 ? "es" : "", core::join(unknown, 5), known_as,
-                          core::join(known, 5), unknown.size() > 1 ? "them" : "it");
+    support::fail<DataError>("'{}' has the class{} {}, not among {} ({}); rename or remove {}",
+                             path, unknown.size() > 1 ? "es" : "", support::join(unknown, 5),
+                             known_as, support::join(known, 5), unknown.size() > 1 ? "them" : "it");
   }
   return labels;
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 
@@ -19,8 +19,8 @@ FolderListing list_folder(const std::filesystem::path& folder) {
           .push_back(std::move(name));
     }
   } catch (const std::filesystem::filesystem_error& error) {
-    core::fail<DataError>("cannot list '{}': {}; check its permissions", folder.string(),
-                          error.code().message());
+    support::fail<DataError>("cannot list '{}': {}; check its permissions", folder.string(),
+                             error.code().message());
   }
   std::sort(listing.folders.begin(), listing.folders.end());
   std::sort(listing.files.begin(), listing.files.end());

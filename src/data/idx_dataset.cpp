@@ -2,11 +2,11 @@
 #include <string_view>
 #include <vector>
 
-#include "core/text.hpp"
 #include "data/byte_rows.hpp"
 #include "data/folder.hpp"
 #include "data/formats.hpp"
 #include "data/idx_file.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -65,8 +65,8 @@ IdxFolder scan_idx_folder(const fs::path& path) {
       continue;
     }
     if (!role->empty()) {
-      core::fail<DataError>("both '{}' and '{}' could be meant; keep one data set in a folder",
-                            *role, entry.string());
+      support::fail<DataError>("both '{}' and '{}' could be meant; keep one data set in a folder",
+                               *role, entry.string());
     }
     *role = entry;
   }
@@ -86,8 +86,8 @@ IdxFolder find_idx_folder(const fs::path& path) {
       continue;
     }
     if (!found.empty()) {
-      core::fail<DataError>("both '{}' and '{}' hold a data set; name one of them",
-                            found.path.string(), folder.path.string());
+      support::fail<DataError>("both '{}' and '{}' hold a data set; name one of them",
+                               found.path.string(), folder.path.string());
     }
     found = folder;
   }
@@ -96,14 +96,15 @@ IdxFolder find_idx_folder(const fs::path& path) {
 
 ByteRows read_idx_split(const fs::path& folder, const IdxPaths& paths, std::string_view split) {
   if (paths.images.empty() || paths.labels.empty()) {
-    core::fail<DataError>("'{}' lacks {}-{}-ubyte; add that file, gzipped or not", folder.string(),
-                          split, paths.images.empty() ? "images-idx3" : "labels-idx1");
+    support::fail<DataError>("'{}' lacks {}-{}-ubyte; add that file, gzipped or not",
+                             folder.string(), split,
+                             paths.images.empty() ? "images-idx3" : "labels-idx1");
   }
   ByteRows rows{read_idx(paths.images), read_idx(paths.labels)};
   const Shape& images = rows.images.shape();
   const Shape& labels = rows.labels.shape();
   if (images.size() < 3 || labels != Shape{images[0]}) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "the images {} of '{}' do not match the labels {} of '{}'; they must be [rows, height, "
         "width] and [rows], so take both from one data set",
         to_string(images), paths.images, to_string(labels), paths.labels);
@@ -128,7 +129,7 @@ std::optional<Splits> open_idx_folder(const fs::path& folder) {
   if (!found.test.empty()) {
     const ByteRows& test = splits.test.emplace(read_idx_split(found.path, found.test, "t10k"));
     if (test.image_shape() != splits.train.image_shape()) {
-      core::fail<DataError>(
+      support::fail<DataError>(
           "the images of '{}' are {} but those of '{}' are {}; take both from one data set",
           found.test.images, to_string(test.image_shape()), found.train.images,
           to_string(splits.train.image_shape()));

@@ -7,10 +7,10 @@
 #include <memory>
 #include <vector>
 
-#include "core/text.hpp"
 #include "data/byte_rows.hpp"
-#include "data/file.hpp"
 #include "data/formats.hpp"
+#include "support/file.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -24,9 +24,11 @@ constexpr std::uint8_t kIdxUnsignedByte = 0x08;
 class GzipReader {
  public:
   explicit GzipReader(const std::string& path)
-      : path_(path), file_bytes_(InputFile(path).size()), file_(gzopen(path.c_str(), "rbe")) {
+      : path_(path),
+        file_bytes_(support::InputFile(path).size()),
+        file_(gzopen(path.c_str(), "rbe")) {
     if (!file_) {
-      core::fail<DataError>("cannot open '{}'; check the path", path);
+      support::fail<DataError>("cannot open '{}'; check the path", path);
     }
     gzbuffer(file_.get(), 1U << 17U);
   }
@@ -49,8 +51,8 @@ class GzipReader {
     int status = Z_OK;
     gzerror(file_.get(), &status);
     if (status != Z_OK) {
-      core::fail<DataError>("'{}' is {}; download it again", path_,
-                            status == Z_BUF_ERROR ? "truncated" : "damaged");
+      support::fail<DataError>("'{}' is {}; download it again", path_,
+                               status == Z_BUF_ERROR ? "truncated" : "damaged");
     }
     return count;
   }
@@ -87,17 +89,17 @@ bool read_idx_magic(GzipReader& reader, IdxMagic& magic) {
 Shape read_idx_shape(GzipReader& reader, const std::string& path) {
   IdxMagic magic{};
   if (!read_idx_magic(reader, magic)) {
-    core::fail<DataError>("'{}' is not an IDX file; download it again", path);
+    support::fail<DataError>("'{}' is not an IDX file; download it again", path);
   }
   if (magic[2] != kIdxUnsignedByte) {
-    core::fail<DataError>("'{}' has the IDX type {:#04x}; convert it to unsigned bytes (0x08)",
-                          path, magic[2]);
+    support::fail<DataError>("'{}' has the IDX type {:#04x}; convert it to unsigned bytes (0x08)",
+                             path, magic[2]);
   }
   Shape shape(magic[3]);
   for (std::int64_t& size : shape) {
     std::array<std::uint8_t, 4> big_endian{};
     if (!reader.fill(std::as_writable_bytes(std::span(big_endian)))) {
-      core::fail<DataError>("'{}' is truncated inside its header; download it again", path);
+      support::fail<DataError>("'{}' is truncated inside its header; download it again", path);
     }
     for (const std::uint8_t digit : big_endian) {
       size = size * 256 + digit;
@@ -122,12 +124,12 @@ Tensor read_idx(const std::string& path) {
     bytes *= static_cast<double>(size);
   }
   if (bytes == 0 || bytes > static_cast<double>(kMaxBytesInMemory)) {
-    core::fail<DataError>("'{}' claims the shape {}; an IDX file must hold from 1 byte to {}", path,
-                          to_string(shape), core::format_bytes(kMaxBytesInMemory));
+    support::fail<DataError>("'{}' claims the shape {}; an IDX file must hold from 1 byte to {}",
+                             path, to_string(shape), support::format_bytes(kMaxBytesInMemory));
   }
   const auto truncated = [&] {
-    core::fail<DataError>("'{}' is truncated: it cannot fill its shape {}; download it again", path,
-                          to_string(shape));
+    support::fail<DataError>("'{}' is truncated: it cannot fill its shape {}; download it again",
+                             path, to_string(shape));
   };
   if (!reader.may_hold(element_count(shape))) {
     truncated();
@@ -141,8 +143,8 @@ Tensor read_idx(const std::string& path) {
     truncated();
   }
   if (count > 1) {
-    core::fail<DataError>("'{}' is longer than its shape {}; download it again", path,
-                          to_string(shape));
+    support::fail<DataError>("'{}' is longer than its shape {}; download it again", path,
+                             to_string(shape));
   }
   tensor.bytes().back() = end[0];
   return tensor;

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstring>
 
-#include "core/text.hpp"
+#include "core/digest.hpp"
 #include "data/class_names.hpp"
 #include "data/folder.hpp"
 #include "data/formats.hpp"
@@ -9,7 +11,9 @@
 #include "data/image/decoder.hpp"
 #include "data/image/resample.hpp"
 #include "data/image_list.hpp"
+#include "data/split_folders.hpp"
 #include "data/transformed.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -21,54 +25,95 @@ constexpr double kPhotoCropFraction = 0.875;
 /// That of STL-10, the largest of the data sets that are trained on with padded crops.
 constexpr int kLargestSmallSide = 96;
 constexpr std::int64_t kImagesToProbe = 32;
+/// Images that use at most 14 of their 16 bits are a sensor's counts rather than photos.
+constexpr float kBrightestScan = 0.25F;
 
 /// ITU-R 601, rounded as Pillow's mode "L" is.
-void convert_to_grey(std::span<const std::uint8_t> rgb, std::uint8_t* grey) {
-  for (std::size_t at = 0; at < rgb.size(); at += 3) {
-    *grey++ = (19595 * rgb[at] + 38470 * rgb[at + 1] + 7471 * rgb[at + 2] + 32768) >> 16;
+std::uint8_t grey_of(const std::uint8_t* rgb) {
+  return (19595 * rgb[0] + 38470 * rgb[1] + 7471 * rgb[2] + 32768) >> 16;
+}
+
+float grey_of(const float* rgb) {
+  return 0.299F * rgb[0] + 0.587F * rgb[1] + 0.114F * rgb[2];
+}
+
+/// The evenly spaced rows that stand for all.
+std::vector<std::int64_t> probed_rows(const ImageList& images) {
+  std::vector<std::int64_t> rows(std::min(kImagesToProbe, images.size()));
+  for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
+    rows[i] = i * images.size() / std::ssize(rows);
   }
+  return rows;
 }
 
 /// Reads a file whenever its row is wanted, and of it only the part that the crop needs.
 class ImageFolder final : public Dataset {
  public:
   /// All of `options` is filled in.
-  ImageFolder(ImageList images, DatasetOptions options)
-      : images_(std::move(images)), options_(std::move(options)), size_(*options_.image_size) {}
+  ImageFolder(ImageList images, DatasetOptions options, InputOptions input)
+      : images_(std::move(images)),
+        options_(std::move(options)),
+        input_(std::move(input)),
+        size_(*options_.image_size) {}
 
   [[nodiscard]] std::int64_t rows() const override { return images_.size(); }
   [[nodiscard]] std::vector<Field> fields() const override {
-    return {{"images", DType::uint8, {size_.height, size_.width, *options_.channels}},
+    return {{"images", input_.dtype, {size_.height, size_.width, *options_.channels}},
             {"labels", DType::int64, {}}};
   }
   [[nodiscard]] std::int64_t classes() const override { return std::ssize(options_.class_names); }
   [[nodiscard]] std::vector<std::string> class_names() const override {
     return options_.class_names;
   }
-  /// ImageNet's, which pretrained weights expect.
-  [[nodiscard]] InputOptions input_options() const override {
-    if (options_.channels == 1) {
-      return {DType::uint8, {0.449F}, {0.226F}};
+  [[nodiscard]] InputOptions input_options() const override { return input_; }
+  [[nodiscard]] std::optional<std::int64_t> label(std::int64_t row) const override {
+    return images_.label(row);
+  }
+
+  /// Of the files and not of the pixels, so that another crop or size is still the same data.
+  [[nodiscard]] std::string fingerprint() const override {
+    core::Digest digest;
+    digest.add_labels(*this);
+    for (std::int64_t row = 0; row < rows(); ++row) {
+      digest.add(images_.name(row));
     }
-    return {DType::uint8, {0.485F, 0.456F, 0.406F}, {0.229F, 0.224F, 0.225F}};
+    for (const std::int64_t row : probed_rows(images_)) {
+      try {
+        digest.add(support::InputFile(images_.path(row)).head(1 << 20));
+      } catch (const DataError&) {
+        continue;  // It is reported, or skipped, when its row is read.
+      }
+    }
+    return digest.text();
   }
 
   void read(const RowRequest& request,
             std::span<const std::span<std::byte>> destinations) const override {
-    auto* const image = reinterpret_cast<std::uint8_t*>(destinations[0].data());
-    if (options_.channels == 1) {
-      std::vector<std::uint8_t> rgb(3 * destinations[0].size());
-      read_rgb(request, rgb.data());
-      convert_to_grey(rgb, image);
+    if (input_.dtype == DType::uint8) {
+      read_image(request, reinterpret_cast<std::uint8_t*>(destinations[0].data()));
     } else {
-      read_rgb(request, image);
+      read_image(request, reinterpret_cast<float*>(destinations[0].data()));
     }
-    const std::int64_t label = images_.label(request.row);
-    std::memcpy(destinations[1].data(), &label, sizeof(label));
+    const std::int64_t own = images_.label(request.row);
+    std::memcpy(destinations[1].data(), &own, sizeof(own));
   }
 
  private:
-  void read_rgb(const RowRequest& request, std::uint8_t* rgb) const {
+  template <typename Sample>
+  void read_image(const RowRequest& request, Sample* image) const {
+    if (options_.channels == 3) {
+      read_rgb(request, image);
+      return;
+    }
+    std::vector<Sample> rgb(std::size_t{3} * size_.height * size_.width);
+    read_rgb(request, rgb.data());
+    for (std::size_t at = 0; at < rgb.size(); at += 3) {
+      *image++ = grey_of(&rgb[at]);
+    }
+  }
+
+  template <typename Sample>
+  void read_rgb(const RowRequest& request, Sample* rgb) const {
     const std::unique_ptr<ImageDecoder> image = open_image(images_.path(request.row));
     Framing framing;
     int reduction = 1;
@@ -81,35 +126,77 @@ class ImageFolder final : public Dataset {
       framing = centre_crop(image->size(), size_, *options_.crop_fraction);
     }
     const Resampler resampler(framing, options_.interpolation);
-    resampler.run(image->decode(resampler.source(), reduction).view, 3, rgb);
+    resampler.run(image->decode(resampler.source(), reduction, input_.dtype).view, 3, rgb);
   }
 
   ImageList images_;
   DatasetOptions options_;
+  InputOptions input_;
   Size2d size_;
 };
 
-/// The size of the images, if a sample of them shares a small one.
-std::optional<Size2d> small_size_of(const ImageList& images) {
-  std::optional<Size2d> shared;
-  const std::int64_t count = std::min(kImagesToProbe, images.size());
-  for (std::int64_t i = 0; i < count; ++i) {
+/// What a sample of the images shows.
+struct ImageSample {
+  std::optional<Size2d> small_size;  ///< If they share one.
+  bool deep = false;                 ///< Some have more than 8 bits in a channel.
+  /// The moments of the deep ones' samples, and the largest.
+  double count = 0;
+  double sum = 0;
+  double squares = 0;
+  float brightest = 0;
+};
+
+void add_deep_samples(ImageDecoder& image, ImageSample& sample) {
+  const Size2d size = image.size();
+  const DecodedPixels pixels = image.decode({0, 0, size.height, size.width}, 1, DType::float32);
+  const auto* values = reinterpret_cast<const float*>(pixels.view.first);
+  for (const float value : std::span(values, std::size_t{3} * size.height * size.width)) {
+    sample.count += 1;
+    sample.sum += value;
+    sample.squares += double{value} * value;
+    sample.brightest = std::max(sample.brightest, value);
+  }
+  sample.deep = true;
+}
+
+ImageSample sample_of(const ImageList& images) {
+  ImageSample sample;
+  bool small = true;
+  for (const std::int64_t row : probed_rows(images)) {
     try {
-      const Size2d size = open_image(images.path(i * images.size() / count))->size();
-      if (std::max(size.height, size.width) > kLargestSmallSide ||
-          !same_size(size, shared.value_or(size))) {
-        return std::nullopt;
+      const std::unique_ptr<ImageDecoder> image = open_image(images.path(row));
+      const Size2d size = image->size();
+      small = small && std::max(size.height, size.width) <= kLargestSmallSide &&
+              same_size(size, sample.small_size.value_or(size));
+      sample.small_size = small ? std::optional(size) : std::nullopt;
+      if (image->is_deep()) {
+        add_deep_samples(*image, sample);
       }
-      shared = size;
     } catch (const DataError&) {
       continue;  // It is reported, or skipped, when its row is read.
     }
   }
-  return shared;
+  return sample;
+}
+
+/// ImageNet's normalisation, which pretrained weights expect, unless that would leave scans flat.
+InputOptions input_for(const ImageSample& sample, const DatasetOptions& options) {
+  const DType dtype = options.dtype.value_or(sample.deep ? DType::float32 : DType::uint8);
+  if (dtype == DType::float32 && sample.brightest > 0 && sample.brightest <= kBrightestScan) {
+    const double mean = sample.sum / sample.count;
+    const double variance = sample.squares / sample.count - mean * mean;
+    return {dtype,
+            {static_cast<float>(mean)},
+            {static_cast<float>(variance > 1e-12 ? std::sqrt(variance) : mean)}};
+  }
+  if (options.channels == 1) {
+    return {dtype, {0.449F}, {0.226F}};
+  }
+  return {dtype, {0.485F, 0.456F, 0.406F}, {0.229F, 0.224F, 0.225F}};
 }
 
 [[noreturn]] void refuse_without_classes(const fs::path& folder) {
-  core::fail<DataError>(
+  support::fail<DataError>(
       "'{}' holds no images in folders of their classes; move each image into a folder that is "
       "named for its class, such as '{}'",
       folder.string(), (folder / "cat/1.jpg").string());
@@ -135,24 +222,27 @@ void require_every_class(const fs::path& folder, const ImageList& images,
   }
   std::erase(names, "");
   if (!names.empty()) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "each folder in '{}' is a class, but there is no image in {}; add images, or move that "
         "away",
-        folder.string(), core::join(names, 5));
+        folder.string(), support::join(names, 5));
   }
 }
 
 Splits serve_images(ImageList train, ImageList test, const DatasetOptions& options) {
-  const std::optional<Size2d> small = small_size_of(train);
+  const ImageSample sample = sample_of(train);
+  const std::optional<Size2d>& small = sample.small_size;
+  const InputOptions input = input_for(sample, options);
   DatasetOptions own = options;
   own.image_size = options.image_size.value_or(small.value_or(kPhotoSide));
   own.channels = options.channels.value_or(3);
   const bool photos = !small || !same_size(*small, *own.image_size);
   own.augment = options.augment && photos;
   own.crop_fraction = options.crop_fraction.value_or(photos ? kPhotoCropFraction : 1);
-  Splits splits{.train = std::make_shared<ImageFolder>(std::move(train), own)};
+  Splits splits{.train = std::make_shared<ImageFolder>(std::move(train), own, input),
+                .crop_fraction = own.crop_fraction};
   if (test.size() > 0) {
-    splits.test = std::make_shared<ImageFolder>(std::move(test), own);
+    splits.test = std::make_shared<ImageFolder>(std::move(test), own, input);
   }
   return photos ? splits : transformed(splits, {.augment = options.augment, .flip = options.flip});
 }
@@ -160,7 +250,7 @@ Splits serve_images(ImageList train, ImageList test, const DatasetOptions& optio
 }  // namespace
 
 std::optional<Splits> open_image_folder(const fs::path& folder, const DatasetOptions& options) {
-  const SplitFolders folders = find_splits(folder);
+  const SplitFolders folders = find_splits(folder, options.class_names);
   DatasetOptions named = options;
   const bool own_names = options.class_names.empty();
   if (own_names) {
@@ -178,6 +268,12 @@ std::optional<Splits> open_image_folder(const fs::path& folder, const DatasetOpt
   if (own_names) {
     check_class_names(named.class_names, "'" + folders.train.string() + "'");
     require_every_class(folders.train, train, named.class_names);
+    if (named.class_names.size() == 1) {
+      support::fail<DataError>(
+          "'{}' has only the class '{}', so there is nothing to tell apart; labels come from "
+          "folders alone, so move each image into a folder that is named for its class",
+          folders.train.string(), named.class_names[0]);
+    }
   }
   ImageList test;
   if (!folders.test.empty()) {
@@ -187,8 +283,8 @@ std::optional<Splits> open_image_folder(const fs::path& folder, const DatasetOpt
     }
   }
   if (const std::int64_t channels = options.channels.value_or(3); channels != 1 && channels != 3) {
-    core::fail("JPEG and PNG images cannot have {} channels; ask for 3 (RGB) or 1 (grey)",
-               channels);
+    support::fail("images from a folder cannot have {} channels; ask for 3 (RGB) or 1 (grey)",
+                  channels);
   }
   return serve_images(std::move(train), std::move(test), named);
 }

@@ -12,11 +12,13 @@ namespace millrace::data {
 /// Paths and labels, in 16 bytes for each image and those of its file's name.
 class ImageList {
  public:
-  /// Adds the images in a folder and in all below it, and returns their number.
+  /// Adds the images in a folder and in all below it, and returns their number. A folder that
+  /// several links lead to counts once.
   std::int64_t add_tree(const std::filesystem::path& folder, std::int64_t label);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(images_); }
   [[nodiscard]] std::string path(std::int64_t row) const;
+  [[nodiscard]] const char* name(std::int64_t row) const { return &names_[images_[row].name]; }
   [[nodiscard]] std::int64_t label(std::int64_t row) const {
     return folders_[images_[row].folder].label;
   }
@@ -38,13 +40,5 @@ class ImageList {
 
 /// Whether the folder itself, and not one below it, holds an image.
 bool holds_images(const std::filesystem::path& folder);
-
-/// The folders that hold the folders of the classes.
-struct SplitFolders {
-  std::filesystem::path train;
-  std::filesystem::path test;  ///< Empty if there is none.
-};
-
-SplitFolders find_splits(const std::filesystem::path& root);
 
 }  // namespace millrace::data

@@ -1,13 +1,13 @@
 #include <millrace/data.hpp>
 
-#include "core/text.hpp"
 #include "data/prefetcher.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 
 Loader::Loader(std::shared_ptr<const Dataset> dataset, const LoaderOptions& options) {
   if (!dataset) {
-    core::fail("a loader was given no data set; check that the split exists");
+    support::fail("a loader was given no data set; check that the split exists");
   }
   prefetcher_ = std::make_unique<data::Prefetcher>(std::move(dataset), options);
 }

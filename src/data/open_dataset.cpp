@@ -3,19 +3,19 @@
 
 #include <millrace/data.hpp>
 
-#include "core/text.hpp"
 #include "data/class_names.hpp"
-#include "data/file.hpp"
 #include "data/formats.hpp"
 #include "data/image/decoder.hpp"
 #include "data/safetensors_header.hpp"
 #include "data/transformed.hpp"
+#include "support/file.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
 
 constexpr const char* kDataFormats =
-    "give a folder with a folder of JPEG or PNG images for each class, a folder of CIFAR's binary "
+    "give a folder with a folder of images for each class, a folder of CIFAR's binary "
     "files (data_batch_1.bin or train.bin) or of IDX files (train-images-idx3-ubyte, "
     "train-labels-idx1-ubyte; gzipped or not), or a safetensors file with 'images' and 'labels'";
 
@@ -24,12 +24,16 @@ void check_dataset_options(const DatasetOptions& options) {
   constexpr double kLeastFraction = 0.01;
   const Size2d size = options.image_size.value_or(1);
   if (std::min(size.height, size.width) < 1 || std::max(size.height, size.width) > kMostSide) {
-    core::fail("images cannot be resized to {}x{}; make each side from 1 to {}", size.height,
-               size.width, kMostSide);
+    support::fail("images cannot be resized to {}x{}; make each side from 1 to {}", size.height,
+                  size.width, kMostSide);
   }
   const double fraction = options.crop_fraction.value_or(1);
   if (!(fraction >= kLeastFraction && fraction <= 1)) {
-    core::fail("the crop fraction cannot be {}; make it from {} to 1", fraction, kLeastFraction);
+    support::fail("the crop fraction cannot be {}; make it from {} to 1", fraction, kLeastFraction);
+  }
+  if (options.dtype && options.dtype != DType::uint8 && options.dtype != DType::float32) {
+    support::fail("images cannot be read as {}; ask for uint8 or float32",
+                  to_string(*options.dtype));
   }
   data::check_class_names(options.class_names, data::kModelClasses);
 }
@@ -46,32 +50,32 @@ Splits open_data_folder(const std::string& path, const DatasetOptions& options) 
       return *images;
     }
   } catch (const std::filesystem::filesystem_error& error) {
-    core::fail<DataError>("cannot list '{}': {}; check its permissions", error.path1().string(),
-                          error.code().message());
+    support::fail<DataError>("cannot list '{}': {}; check its permissions", error.path1().string(),
+                             error.code().message());
   }
-  core::fail<DataError>("the folder '{}' holds no data set; {}", path, kDataFormats);
+  support::fail<DataError>("the folder '{}' holds no data set; {}", path, kDataFormats);
 }
 
 Splits open_data_file(const std::string& path, const DatasetOptions& options) {
-  const data::InputFile file(path);
+  const support::InputFile file(path);
   if (data::is_cifar_file(path) && file.head(10).find("{\"", 8) == std::string::npos) {
-    core::fail<DataError>("'{}' is one file of CIFAR; give the folder that holds it", path);
+    support::fail<DataError>("'{}' is one file of CIFAR; give the folder that holds it", path);
   }
   if (data::looks_like_safetensors(file)) {
     return data::transformed(data::open_safetensors_dataset(path), options);
   }
   if (data::looks_like_image(file)) {
-    core::fail<DataError>("'{}' is one image; give the folder that holds a folder for each class",
-                          path);
+    support::fail<DataError>(
+        "'{}' is one image; give the folder that holds a folder for each class", path);
   }
   if (data::looks_like_idx(path)) {
-    core::fail<DataError>("'{}' is one IDX file; give the folder that holds images and labels",
-                          path);
+    support::fail<DataError>("'{}' is one IDX file; give the folder that holds images and labels",
+                             path);
   }
   if (file.head(2) == "\x1F\x8B" || file.head(4) == "PK\x03\x04" || path.ends_with(".tar")) {
-    core::fail<DataError>("'{}' is an archive; unpack it, and {}", path, kDataFormats);
+    support::fail<DataError>("'{}' is an archive; unpack it, and {}", path, kDataFormats);
   }
-  core::fail<DataError>("'{}' is in no known format; {}", path, kDataFormats);
+  support::fail<DataError>("'{}' is in no known format; {}", path, kDataFormats);
 }
 
 }  // namespace

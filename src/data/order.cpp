@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "core/random.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -37,23 +37,23 @@ std::int64_t permute(std::int64_t index, std::int64_t count, std::uint64_t key) 
 
 Order::Order(std::int64_t rows, const LoaderOptions& options) : rows_(rows), options_(options) {
   if (options.batch < 1) {
-    core::fail("a batch cannot have {} rows; make it 1 or more", options.batch);
+    support::fail("a batch cannot have {} rows; make it 1 or more", options.batch);
   }
   Shard& shard = options_.shard;
   if (shard.first < 0 || shard.first >= options.batch || shard.rows < 0 ||
       shard.rows > options.batch - shard.first) {
-    core::fail("{} rows from row {} are not in a batch of {}; take the shard from `shard_of`",
-               shard.rows, shard.first, options.batch);
+    support::fail("{} rows from row {} are not in a batch of {}; take the shard from `shard_of`",
+                  shard.rows, shard.first, options.batch);
   }
   shard.rows = shard.rows > 0 ? shard.rows : options.batch - shard.first;
   if (!training() && shard.rows < options.batch) {
-    core::fail("an evaluation counts every row, so it cannot have a shard; leave that out");
+    support::fail("an evaluation counts every row, so it cannot have a shard; leave that out");
   }
   if (rows < 1) {
-    core::fail<DataError>("the data has no rows; give it at least one");
+    support::fail<DataError>("the data has no rows; give it at least one");
   }
   if (training() && rows < options.batch) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "the data has {0} rows, fewer than one batch of {1}; use a batch of at "
         "most {0}",
         rows, options.batch);
@@ -70,8 +70,9 @@ std::int64_t Order::dropped_rows() const {
 
 LoaderPosition Order::settle(const LoaderPosition& position) const {
   if (position.epoch < 0 || position.row < 0 || position.row > rows_) {
-    core::fail("row {} of epoch {} is not in data with {} rows; take a position from the same data",
-               position.row, position.epoch, rows_);
+    support::fail(
+        "row {} of epoch {} is not in data with {} rows; take a position from the same data",
+        position.row, position.epoch, rows_);
   }
   const std::int64_t needed = training() ? options_.batch : 1;
   return rows_ - position.row >= needed ? position : LoaderPosition{position.epoch + 1, 0};

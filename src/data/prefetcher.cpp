@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/random.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -26,8 +26,8 @@ LoaderOptions checked_threads(LoaderOptions options) {
   }
   if (options.workers < 1 || options.workers > kLimit || options.prefetch < 1 ||
       options.prefetch > kLimit) {
-    core::fail("a loader cannot have {} workers and prefetch {} batches; make each from 1 to {}",
-               options.workers, options.prefetch, kLimit);
+    support::fail("a loader cannot have {} workers and prefetch {} batches; make each from 1 to {}",
+                  options.workers, options.prefetch, kLimit);
   }
   return options;
 }
@@ -49,7 +49,7 @@ Prefetcher::Prefetcher(std::shared_ptr<const Dataset> dataset, const LoaderOptio
             buffers_at_first(options)) {
   for (const Column& column : columns_) {
     if (!batch_.emplace(column.field.name, TensorView{}).second) {
-      core::fail("the data has two fields named '{}'; rename one", column.field.name);
+      support::fail("the data has two fields named '{}'; rename one", column.field.name);
     }
   }
   for (int i = 0; i < options.prefetch; ++i) {
@@ -127,7 +127,7 @@ std::vector<Prefetcher::Column> Prefetcher::lay_out(const Dataset& dataset, std:
     offset += (element_count({rows, row_bytes}) / kColumnAlignment + 1) * kColumnAlignment;
   }
   if (columns.empty()) {
-    core::fail("the data has no fields; give it at least one");
+    support::fail("the data has no fields; give it at least one");
   }
   return columns;
 }
@@ -156,8 +156,8 @@ void Prefetcher::report_skips(const std::vector<Skip>& skips) {
     }
   }
   if (!skips.empty() && std::ssize(reported_) == dataset_->rows()) {
-    core::fail<DataError>("none of the {} rows could be read; the last: {}", dataset_->rows(),
-                          skips.back().cause);
+    support::fail<DataError>("none of the {} rows could be read; the last: {}", dataset_->rows(),
+                             skips.back().cause);
   }
 }
 
@@ -250,8 +250,8 @@ void Prefetcher::read_row(RowRequest request, std::int64_t place, Destinations d
     request.random_key = core::random_bits(request.random_key, kSubstituteCounter);
     request.row = static_cast<std::int64_t>(request.random_key % dataset_->rows());
   }
-  core::fail<DataError>("neither a row nor {} others in its place could be read; the last: {}",
-                        kMostSubstitutes, skips.back().cause);
+  support::fail<DataError>("neither a row nor {} others in its place could be read; the last: {}",
+                           kMostSubstitutes, skips.back().cause);
 }
 
 }  // namespace millrace::data

@@ -10,8 +10,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/text.hpp"
-#include "data/json_depth.hpp"
+#include "support/json.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -23,61 +23,61 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr std::int64_t kLengthBytes = 8;
 constexpr std::int64_t kMaxHeaderBytes = 16 << 20;
 constexpr std::size_t kMaxDimensions = 16;
-constexpr int kMaxHeaderDepth = 8;
 constexpr const char* kMetadataKey = "__metadata__";
 
 /// In the order of DType.
 constexpr std::array<std::string_view, 7> kStoredTypeNames{"F32", "BF16", "F16", "F64",
                                                            "U8",  "I32",  "I64"};
 
-[[noreturn]] void reject_header(const InputFile& file, const std::string& cause) {
-  core::fail<DataError>("'{}' is damaged: {}; copy or save it again", file.path(), cause);
+[[noreturn]] void reject_header(const support::InputFile& file, const std::string& cause) {
+  support::fail<DataError>("'{}' is damaged: {}; copy or save it again", file.path(), cause);
 }
 
-std::string shell_word(const std::string& text) {
-  std::string word = "'";
-  for (const char letter : text) {
-    word += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  }
-  return word + "'";
-}
+/// Takes the dictionary with the most tensors, at any depth, and averaged weights only if there are
+/// no others. It loads no code: of the classes that `weights_only` refuses, it allows only the one
+/// in which training scripts keep their flags.
+constexpr const char* kConverter =
+    "import argparse, sys, torch, safetensors.torch as s; "
+    "torch.serialization.add_safe_globals([argparse.Namespace]); "
+    "f = lambda d: max([{k: v for k, v in d.items() if torch.is_tensor(v)}] + "
+    "[f(d[k]) for k in sorted(d, key=lambda k: 'ema' in str(k)) if isinstance(d[k], dict)], "
+    "key=len); "
+    "d = f(torch.load(sys.argv[1], 'cpu', weights_only=True)); "
+    "s.save_file({k: v.contiguous().clone() for k, v in d.items()}, sys.argv[2])";
 
-[[noreturn]] void reject_other_format(const InputFile& file) {
+[[noreturn]] void reject_other_format(const support::InputFile& file) {
   const std::string head = file.head(32);
   const bool pickle = head.size() > 1 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5;
   if (pickle || head.starts_with("PK\x03\x04")) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "'{0}' is a zip or pickle file, as torch.save writes, not safetensors; convert it with\n"
-        "  python -c \"import sys, torch, safetensors.torch as s; d = torch.load(sys.argv[1], "
-        "'cpu', "
-        "weights_only=True); d = d.get('state_dict', d.get('model', d)); s.save_file({{k: "
-        "v.contiguous().clone() for k, v in d.items()}}, sys.argv[2])\" {1} converted.safetensors",
-        file.path(), shell_word(file.path()));
+        "  python -c \"{1}\" {2} converted.safetensors",
+        file.path(), kConverter, support::shell_word(file.path()));
   }
   if (head.starts_with("version https://git-lfs")) {
-    core::fail<DataError>("'{}' is only a Git LFS pointer; fetch the file with `git lfs pull`",
-                          file.path());
+    support::fail<DataError>("'{}' is only a Git LFS pointer; fetch the file with `git lfs pull`",
+                             file.path());
   }
-  core::fail<DataError>("'{}' ({}) is not a safetensors file; check the path", file.path(),
-                        core::format_bytes(file.size()));
+  support::fail<DataError>("'{}' ({}) is not a safetensors file; check the path", file.path(),
+                           support::format_bytes(file.size()));
 }
 
-std::string read_header_text(const InputFile& file) {
+std::string read_header_text(const support::InputFile& file) {
   std::uint64_t length = 0;
   file.read(0, std::as_writable_bytes(std::span(&length, 1)));
   if (length > kMaxHeaderBytes) {
     reject_header(file, fmt::format("it claims a header of {} bytes, and the limit is {}", length,
-                                    core::format_bytes(kMaxHeaderBytes)));
+                                    support::format_bytes(kMaxHeaderBytes)));
   }
   if (std::cmp_greater(length, file.size() - kLengthBytes)) {
-    core::fail<DataError>("'{}' is truncated inside its header; copy it again", file.path());
+    support::fail<DataError>("'{}' is truncated inside its header; copy it again", file.path());
   }
   std::string text(length, '\0');
   file.read(kLengthBytes, std::as_writable_bytes(std::span(text)));
   return text;
 }
 
-std::vector<std::int64_t> parse_sizes(const InputFile& file, const std::string& name,
+std::vector<std::int64_t> parse_sizes(const support::InputFile& file, const std::string& name,
                                       const Json& entry, const char* key) {
   const auto list = entry.find(key);
   const auto is_size = [](const Json& item) {
@@ -92,20 +92,6 @@ std::vector<std::int64_t> parse_sizes(const InputFile& file, const std::string& 
   return list->get<std::vector<std::int64_t>>();
 }
 
-DType parse_dtype(const InputFile& file, const std::string& name, const Json& entry) {
-  const auto stored = entry.find("dtype");
-  if (stored == entry.end() || !stored->is_string()) {
-    reject_header(file, fmt::format("'{}' has no dtype", name));
-  }
-  const auto& text = stored->get_ref<const std::string&>();
-  const auto* const known = std::find(kStoredTypeNames.begin(), kStoredTypeNames.end(), text);
-  if (known == kStoredTypeNames.end()) {
-    core::fail<DataError>("'{}' stores '{}' as {}; convert it to one of {}", file.path(), name,
-                          text, core::join({kStoredTypeNames.begin(), kStoredTypeNames.end()}));
-  }
-  return static_cast<DType>(known - kStoredTypeNames.begin());
-}
-
 bool fills_range(const StoredTensor& tensor, const std::vector<std::int64_t>& range) {
   try {
     return range.size() == 2 && range[1] - range[0] == tensor.bytes();
@@ -114,11 +100,22 @@ bool fills_range(const StoredTensor& tensor, const std::vector<std::int64_t>& ra
   }
 }
 
-StoredTensor parse_tensor(const InputFile& file, const std::string& name, const Json& entry,
-                          std::int64_t data_start) {
-  StoredTensor tensor{name, parse_dtype(file, name, entry),
-                      parse_sizes(file, name, entry, "shape")};
+StoredTensor parse_tensor(const support::InputFile& file, const std::string& name,
+                          const Json& entry, std::int64_t data_start) {
+  const auto type = entry.find("dtype");
+  if (type == entry.end() || !type->is_string() || type->get_ref<const std::string&>().empty()) {
+    reject_header(file, fmt::format("'{}' has no dtype", name));
+  }
+  StoredTensor tensor{name, DType::uint8, parse_sizes(file, name, entry, "shape")};
   const std::vector<std::int64_t> range = parse_sizes(file, name, entry, "data_offsets");
+  const auto* const known =
+      std::find(kStoredTypeNames.begin(), kStoredTypeNames.end(), type->get<std::string>());
+  if (known != kStoredTypeNames.end()) {
+    tensor.dtype = static_cast<DType>(known - kStoredTypeNames.begin());
+  } else if (range.size() == 2) {
+    tensor.foreign_type = *type;
+    tensor.shape = {range[1] - range[0]};
+  }
   if (!fills_range(tensor, range)) {
     reject_header(file,
                   fmt::format("'{}' is {} {}, which does not match its bytes {}", name,
@@ -128,7 +125,8 @@ StoredTensor parse_tensor(const InputFile& file, const std::string& name, const 
   return tensor;
 }
 
-std::map<std::string, std::string> parse_metadata(const InputFile& file, const Json& entry) {
+std::map<std::string, std::string> parse_metadata(const support::InputFile& file,
+                                                  const Json& entry) {
   if (entry.is_null()) {
     return {};
   }
@@ -139,7 +137,7 @@ std::map<std::string, std::string> parse_metadata(const InputFile& file, const J
   return entry.get<std::map<std::string, std::string>>();
 }
 
-void require_exact_cover(const InputFile& file, const std::vector<StoredTensor>& tensors,
+void require_exact_cover(const support::InputFile& file, const std::vector<StoredTensor>& tensors,
                          std::int64_t data_start) {
   std::int64_t end = data_start;
   for (const StoredTensor& tensor : tensors) {
@@ -150,8 +148,8 @@ void require_exact_cover(const InputFile& file, const std::vector<StoredTensor>&
     end += tensor.bytes();
   }
   if (end > file.size()) {
-    core::fail<DataError>("'{}' is truncated: it has {} of its {} bytes; copy it again",
-                          file.path(), file.size(), end);
+    support::fail<DataError>("'{}' is truncated: it has {} of its {} bytes; copy it again",
+                             file.path(), file.size(), end);
   }
   if (end < file.size()) {
     reject_header(file, fmt::format("{} bytes follow its last tensor", file.size() - end));
@@ -160,22 +158,21 @@ void require_exact_cover(const InputFile& file, const std::vector<StoredTensor>&
 
 }  // namespace
 
-bool looks_like_safetensors(const InputFile& file) {
+bool looks_like_safetensors(const support::InputFile& file) {
   const std::string head = file.head(kLengthBytes + 1);
   return head.size() > kLengthBytes && head.back() == '{';
 }
 
-SafetensorsHeader read_header(const InputFile& file) {
+SafetensorsHeader read_header(const support::InputFile& file) {
   if (!looks_like_safetensors(file)) {
     reject_other_format(file);
   }
   const std::string text = read_header_text(file);
-  if (json_depth(text) > kMaxHeaderDepth) {
-    reject_header(file, fmt::format("its header nests more than {} deep", kMaxHeaderDepth));
-  }
-  const Json entries = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!entries.is_object()) {
-    reject_header(file, "its header is not valid JSON");
+  Json entries;
+  try {
+    support::read_json(text, [&](const Json& json) { entries = json; });
+  } catch (const DataError& error) {
+    reject_header(file, fmt::format("its header cannot be read, as {}", error.what()));
   }
   const std::int64_t data_start = kLengthBytes + std::ssize(text);
   SafetensorsHeader header;
@@ -202,8 +199,8 @@ std::string encode_header(const SafetensorsHeader& header) {
   std::int64_t offset = 0;
   for (const StoredTensor& tensor : header.tensors) {
     if (tensor.name == kMetadataKey || tensor.shape.size() > kMaxDimensions) {
-      core::fail("cannot store '{}': a tensor has at most {} dimensions and is not named {}",
-                 tensor.name, kMaxDimensions, kMetadataKey);
+      support::fail("cannot store '{}': a tensor has at most {} dimensions and is not named {}",
+                    tensor.name, kMaxDimensions, kMetadataKey);
     }
     Json& entry = entries[tensor.name];
     entry["dtype"] = kStoredTypeNames.at(static_cast<std::size_t>(tensor.dtype));
@@ -215,14 +212,15 @@ std::string encode_header(const SafetensorsHeader& header) {
   try {
     text = entries.dump();
   } catch (const Json::type_error&) {
-    core::fail("a tensor's name or the metadata is not UTF-8, which safetensors needs; rename it");
+    support::fail(
+        "a tensor's name or the metadata is not UTF-8, which safetensors needs; rename it");
   }
   text.append((kLengthBytes - text.size() % kLengthBytes) % kLengthBytes, ' ');
   const std::int64_t length = std::ssize(text);
   if (length > kMaxHeaderBytes) {
-    core::fail(
+    support::fail(
         "the names and metadata take {}, over the limit of {}; store large values as tensors",
-        core::format_bytes(length), core::format_bytes(kMaxHeaderBytes));
+        support::format_bytes(length), support::format_bytes(kMaxHeaderBytes));
   }
   std::string prefix(kLengthBytes, '\0');
   std::memcpy(prefix.data(), &length, kLengthBytes);

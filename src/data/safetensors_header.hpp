@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include <millrace/tensor.hpp>
+#include <millrace/safetensors.hpp>
 
-#include "data/file.hpp"
+#include "support/file.hpp"
 
 namespace millrace::data {
 
@@ -18,6 +18,8 @@ struct StoredTensor {
   DType dtype = DType::float32;
   Shape shape;
   std::int64_t offset = 0;  ///< From the start of the file. `encode_header` ignores it.
+  /// The file's name for a type that is no DType. The tensor then stands as its bytes.
+  std::string foreign_type{};
 
   [[nodiscard]] std::int64_t bytes() const { return element_count(shape) * size_of(dtype); }
 };
@@ -28,10 +30,13 @@ struct SafetensorsHeader {
 };
 
 /// Whether the file starts as a safetensors file does.
-bool looks_like_safetensors(const InputFile& file);
+bool looks_like_safetensors(const support::InputFile& file);
 
 /// Throws DataError unless the tensors fill the rest of the file exactly.
-SafetensorsHeader read_header(const InputFile& file);
+SafetensorsHeader read_header(const support::InputFile& file);
+
+/// Tensors of foreign types are named in `left_out`, and not read.
+Safetensors read_known_tensors(const std::string& path, std::vector<std::string>& left_out);
 
 /// The bytes after which the tensors follow, in order and without gaps.
 std::string encode_header(const SafetensorsHeader& header);

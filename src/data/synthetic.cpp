@@ -3,7 +3,7 @@
 #include <millrace/data.hpp>
 
 #include "core/random.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -64,9 +64,9 @@ std::shared_ptr<const Dataset> synthetic_dataset(const SyntheticOptions& options
   const Size2d size = options.image_size;
   if (options.rows < 1 || options.classes < 1 || options.channels < 1 || size.height < 1 ||
       size.width < 1) {
-    core::fail("synthetic data cannot have {} rows of {} in {} classes; make each 1 or more",
-               options.rows, to_string(Shape{size.height, size.width, options.channels}),
-               options.classes);
+    support::fail("synthetic data cannot have {} rows of {} in {} classes; make each 1 or more",
+                  options.rows, to_string(Shape{size.height, size.width, options.channels}),
+                  options.classes);
   }
   return std::make_shared<SyntheticDataset>(options);
 }

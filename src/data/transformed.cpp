@@ -4,10 +4,10 @@
 #include <array>
 #include <cstring>
 
-#include "core/text.hpp"
 #include "data/image/crops.hpp"
 #include "data/image/decoder.hpp"
 #include "data/image/resample.hpp"
+#include "support/text.hpp"
 
 namespace millrace::data {
 namespace {
@@ -25,6 +25,10 @@ class ImageTransform : public Dataset {
     return source_->class_names();
   }
   [[nodiscard]] InputOptions input_options() const override { return source_->input_options(); }
+  [[nodiscard]] std::optional<std::int64_t> label(std::int64_t row) const override {
+    return source_->label(row);
+  }
+  [[nodiscard]] std::string fingerprint() const override { return source_->fingerprint(); }
 
  protected:
   [[nodiscard]] const Dataset& source() const { return *source_; }
@@ -110,6 +114,26 @@ class Resized final : public ImageTransform {
   Resampler resampler_;
 };
 
+class GreyAsRgb final : public ImageTransform {
+ public:
+  using ImageTransform::ImageTransform;
+
+  [[nodiscard]] std::vector<Field> fields() const override {
+    std::vector<Field> fields = source().fields();
+    fields.front().shape[2] = 3;
+    return fields;
+  }
+
+  void read(const RowRequest& request,
+            std::span<const std::span<std::byte>> destinations) const override {
+    const std::vector<std::uint8_t> grey = read_source(request, destinations[1]);
+    const std::int64_t sample = pixel_bytes();
+    for (std::int64_t i = 0; i < std::ssize(destinations[0]) / sample; ++i) {
+      std::memcpy(&destinations[0][i * sample], &grey[i / 3 * sample], sample);
+    }
+  }
+};
+
 std::shared_ptr<const Dataset> transformed_split(std::shared_ptr<const Dataset> rows,
                                                  const DatasetOptions& options) {
   const Field image = rows->fields().front();
@@ -123,7 +147,7 @@ std::shared_ptr<const Dataset> transformed_split(std::shared_ptr<const Dataset> 
   }
   if (std::max(shape[0], shape[1]) > kMaxImageSide ||
       (resizes && shape[2] > kMaxResampledChannels)) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "images of {} cannot be cropped or resized: the limits are {} pixels a side and, to "
         "resize, {} channels; use them as they are",
         to_string(shape), kMaxImageSide, kMaxResampledChannels);
@@ -141,9 +165,17 @@ std::shared_ptr<const Dataset> transformed_split(std::shared_ptr<const Dataset> 
 }  // namespace
 
 Splits transformed(Splits splits, const DatasetOptions& options) {
-  splits.train = transformed_split(std::move(splits.train), options);
-  if (splits.test) {
-    splits.test = transformed_split(std::move(splits.test), options);
+  const Field image = splits.train->fields().front();
+  for (std::shared_ptr<const Dataset>* rows : {&splits.train, &splits.test}) {
+    if (*rows) {
+      *rows = transformed_split(*rows, options);
+    }
+    if (*rows && image.shape[2] == 1 && options.channels == 3) {
+      *rows = std::make_shared<GreyAsRgb>(*rows);
+    }
+  }
+  if (!splits.crop_fraction && image.dtype == DType::uint8) {
+    splits.crop_fraction = options.crop_fraction.value_or(1);
   }
   return splits;
 }

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "core/text.hpp"
 #include "nn/layers.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -17,8 +17,9 @@ class BatchNorm final : public Layer {
     const bool valid = options.momentum >= 0 && options.momentum <= 1 && options.epsilon > 0 &&
                        std::isfinite(options.epsilon);
     if (!valid) {
-      core::fail("momentum is {} and epsilon {}; use a momentum from 0 to 1 and an epsilon above 0",
-                 options.momentum, options.epsilon);
+      support::fail(
+          "momentum is {} and epsilon {}; use a momentum from 0 to 1 and an epsilon above 0",
+          options.momentum, options.epsilon);
     }
     const Initialiser zero{};
     const Initialiser one{.value = 1};

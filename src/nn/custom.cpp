@@ -3,24 +3,25 @@
 #include <cmath>
 
 #include "core/device.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 
 void refuse_operand(std::string_view name, DType dtype, std::size_t element_bytes) {
   if (element_bytes == 0) {
-    core::fail(
+    support::fail(
         "it asks for {}, which this pass does not get; declare what it reads in the description, "
         "and take gradients that nobody may need with get_if",
         name);
   }
-  core::fail("it takes {} as elements of {} bytes, but that holds {}; choose the type by its dtype",
-             name, element_bytes, to_string(dtype));
+  support::fail(
+      "it takes {} as elements of {} bytes, but that holds {}; choose the type by its dtype", name,
+      element_bytes, to_string(dtype));
 }
 
 Random LayerPass::random() const {
   if (key.position == nullptr) {
-    core::fail(
+    support::fail(
         "it asks for random numbers, which this pass does not get; set `random` in the "
         "description, and draw none when evaluating");
   }
@@ -28,7 +29,7 @@ Random LayerPass::random() const {
 }
 
 void Layer::weight_gradient(const LayerPass& /*pass*/) const {
-  core::fail("it has parameters but no such pass; override it, or set fused_gradients");
+  support::fail("it has parameters but no such pass; override it, or set fused_gradients");
 }
 
 }  // namespace millrace
@@ -90,8 +91,8 @@ class Custom : public Layer {
   void submit(const char* method, const Pass& pass, Call call) const {
     pass.stream->run_foreign([this, method, device = pass.device, call = std::move(call)] {
       const auto fail = [&](const char* cause) {
-        core::fail<DeviceError>("layer '{}' failed in {} on {}: {}", name_, method, device->name,
-                                cause);
+        support::fail<DeviceError>("layer '{}' failed in {} on {}: {}", name_, method, device->name,
+                                   cause);
       };
       try {
         call();
@@ -218,7 +219,7 @@ LayerPointer make_custom_layer(const std::string& name,
                                std::shared_ptr<const millrace::Layer> layer,
                                const std::vector<Shape>& inputs, std::uint32_t id) {
   if (!layer || inputs.empty()) {
-    core::fail("it is null or has no input; give a Layer and at least one input");
+    support::fail("it is null or has no input; give a Layer and at least one input");
   }
   const LayerDescription description = layer->describe(inputs);
   return std::make_shared<CustomLayer>(name, std::move(layer), description, inputs, id);
@@ -227,10 +228,10 @@ LayerPointer make_custom_layer(const std::string& name,
 LayerPointer make_custom_loss(const std::string& name, std::shared_ptr<const millrace::Loss> loss,
                               const Shape& prediction, const Field& target, float weight) {
   if (!loss) {
-    core::fail("it is null; give a Loss");
+    support::fail("it is null; give a Loss");
   }
   if (!std::isfinite(weight)) {
-    core::fail("its weight is {}; use a finite one", weight);
+    support::fail("its weight is {}; use a finite one", weight);
   }
   const LossDescription description = loss->describe(prediction, target);
   return std::make_shared<CustomLoss>(name, std::move(loss), description, prediction, target,

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <set>
 
-#include "core/text.hpp"
 #include "nn/custom.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -13,8 +13,8 @@ namespace {
 std::int64_t described_elements(const std::string& what, const Shape& shape) {
   const auto empty = [](std::int64_t size) { return size < 1; };
   if (std::any_of(shape.begin(), shape.end(), empty) || element_count(shape) > INT32_MAX) {
-    core::fail("{} has the shape {}; use sizes of 1 or more, and fewer than 2^31 elements", what,
-               to_string(shape));
+    support::fail("{} has the shape {}; use sizes of 1 or more, and fewer than 2^31 elements", what,
+                  to_string(shape));
   }
   return element_count(shape);
 }
@@ -34,11 +34,11 @@ std::vector<StateSpec> state_specs(const std::vector<StateDescription>& states,
   std::vector<StateSpec> specs;
   for (const auto& [name, shape, initializer] : states) {
     if (name.empty() || !names.insert(name).second) {
-      core::fail("the name '{}' is empty or taken; give each parameter and statistic its own",
-                 name);
+      support::fail("the name '{}' is empty or taken; give each parameter and statistic its own",
+                    name);
     }
     if (!std::isfinite(static_cast<float>(initializer.value))) {
-      core::fail("'{}' is initialised with {}; use a finite value", name, initializer.value);
+      support::fail("'{}' is initialised with {}; use a finite value", name, initializer.value);
     }
     const std::int64_t elements = described_elements("'" + name + "'", shape);
     Shape strides;
@@ -53,14 +53,14 @@ std::vector<StateSpec> state_specs(const std::vector<StateDescription>& states,
 
 PassCost described_cost(double flops) {
   if (!std::isfinite(flops) || flops < 0) {
-    core::fail("a pass costs {} flops; give a finite number, 0 or more", flops);
+    support::fail("a pass costs {} flops; give a finite number, 0 or more", flops);
   }
   return {flops};
 }
 
 Signature common_signature(const Support& support, const std::optional<Storage>& workspace) {
   if (!support.cpu && !support.cuda) {
-    core::fail("it supports no device; set support.cpu or support.cuda");
+    support::fail("it supports no device; set support.cpu or support.cuda");
   }
   return {.workspace = workspace ? storage_spec("its workspace", *workspace) : SavedSpec{},
           .runs = {support.cpu, support.cuda, support.bf16, support.graphs}};
@@ -71,7 +71,7 @@ Signature common_signature(const Support& support, const std::optional<Storage>&
 Signature signature_of(const LayerDescription& description, std::size_t inputs) {
   Signature signature = common_signature(description.support, description.workspace);
   if (description.output.empty()) {
-    core::fail("its output's shape is empty; describe one, [1] for one number per row");
+    support::fail("its output's shape is empty; describe one, [1] for one number per row");
   }
   described_elements("its output", description.output);
   signature.output = description.output;
@@ -102,8 +102,8 @@ Signature signature_of(const LossDescription& description, const Shape& predicti
   Signature signature = common_signature(description.support, description.workspace);
   // Warm-up and padding rows have the label 0.
   if (description.classes < 0 || description.least_label > 0) {
-    core::fail("it has {} classes and labels from {}; let the labels include 0",
-               description.classes, description.least_label);
+    support::fail("it has {} classes and labels from {}; let the labels include 0",
+                  description.classes, description.least_label);
   }
   signature.classes = description.classes > 0 ? description.classes : prediction.back();
   signature.least_label = description.least_label;
@@ -114,8 +114,8 @@ Signature signature_of(const LossDescription& description, const Shape& predicti
 void require_runs_in(const Network& network, Precision precision) {
   for (const Node& node : network.nodes) {
     if (node.layer && precision == Precision::bf16 && !node.signature().runs.in_bf16) {
-      core::fail("layer '{}' does not support bf16; use fp32 or tf32, or set its support.bf16",
-                 node.name);
+      support::fail("layer '{}' does not support bf16; use fp32 or tf32, or set its support.bf16",
+                    node.name);
     }
   }
 }
@@ -124,8 +124,8 @@ void require_runs_on(const Network& network, const DeviceInfo& device) {
   const bool gpu = device.gpu >= 0;
   for (const Node& node : network.nodes) {
     if (node.layer && !(gpu ? node.signature().runs.on_gpu : node.signature().runs.on_cpu)) {
-      core::fail("layer '{}' does not support {}; use {}, or set its support.{}", node.name,
-                 device.name, gpu ? "the CPU" : "a GPU", gpu ? "cuda" : "cpu");
+      support::fail("layer '{}' does not support {}; use {}, or set its support.{}", node.name,
+                    device.name, gpu ? "the CPU" : "a GPU", gpu ? "cuda" : "cpu");
     }
   }
 }

@@ -1,5 +1,5 @@
-#include "core/text.hpp"
 #include "nn/layers.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -45,7 +45,8 @@ class Dropout final : public Layer {
       : elements_(element_count(input)), probability_(probability), id_(id) {
     const bool valid = probability >= 0 && probability < 1;
     if (!valid) {
-      core::fail("the probability is {}; use one from 0 up to, but not including, 1", probability);
+      support::fail("the probability is {}; use one from 0 up to, but not including, 1",
+                    probability);
     }
     Signature& signature = declare();
     signature.output = input;

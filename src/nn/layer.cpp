@@ -1,6 +1,6 @@
 #include "nn/layer.hpp"
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 
@@ -20,8 +20,8 @@ void Layer::run(PassKind kind, const Pass& pass) const {
 
 core::ImageShape image_row(const Shape& shape) {
   if (shape.size() != 3) {
-    core::fail("its input has the shape {}; give it an image, [height, width, channels]",
-               to_string(shape));
+    support::fail("its input has the shape {}; give it an image, [height, width, channels]",
+                  to_string(shape));
   }
   return {1, shape[0], shape[1], shape[2]};
 }

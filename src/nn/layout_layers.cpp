@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/text.hpp"
 #include "nn/layers.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -13,7 +13,7 @@ class Input final : public Layer {
  public:
   Input(const Shape& shape, std::int64_t stored_channels, const InputOptions& options) {
     if (options.dtype != DType::float32 && options.dtype != DType::uint8) {
-      core::fail("its type is {}; an input is float32 or uint8", to_string(options.dtype));
+      support::fail("its type is {}; an input is float32 or uint8", to_string(options.dtype));
     }
     conversion_.positions = positions_of(shape);
     conversion_.channels = shape.back();
@@ -25,8 +25,9 @@ class Input final : public Layer {
       const double mean = entry(options.mean, channel, 0);
       const double deviation = entry(options.deviation, channel, 1);
       if (!std::isfinite(mean) || !std::isfinite(deviation) || deviation <= 0) {
-        core::fail("a mean is {} and its deviation {}; use finite values and a deviation above 0",
-                   mean, deviation);
+        support::fail(
+            "a mean is {} and its deviation {}; use finite values and a deviation above 0", mean,
+            deviation);
       }
       const double range = options.dtype == DType::uint8 ? 255 : 1;
       conversion_.scale[channel] = static_cast<float>(1 / (range * deviation));
@@ -52,7 +53,7 @@ class Input final : public Layer {
     }
     if (std::ssize(values) != conversion_.channels ||
         conversion_.channels > core::kMaxNormalisedChannels) {
-      core::fail(
+      support::fail(
           "it has {} channels and {} means or deviations; give one for all, or one for each of at "
           "most {} channels",
           conversion_.channels, values.size(), core::kMaxNormalisedChannels);
@@ -95,13 +96,13 @@ class Concat final : public Layer {
  public:
   explicit Concat(const std::vector<Shape>& parts) {
     if (parts.empty()) {
-      core::fail("it has no inputs; give it one or more");
+      support::fail("it has no inputs; give it one or more");
     }
     Shape output = parts[0];
     for (const Shape& part : parts) {
       if (!std::equal(part.begin(), part.end() - 1, output.begin(), output.end() - 1)) {
-        core::fail("its inputs have the shapes {} and {}; only their last sizes may differ",
-                   to_string(parts[0]), to_string(part));
+        support::fail("its inputs have the shapes {} and {}; only their last sizes may differ",
+                      to_string(parts[0]), to_string(part));
       }
       edges_.push_back(edges_.back() + part.back());
     }

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "core/text.hpp"
 #include "nn/layers.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -11,16 +11,16 @@ class Loss final : public Layer {
   Loss(LossKind kind, const Shape& prediction, const Field& target, float weight)
       : kind_(kind), labelled_(target.dtype == DType::int64) {
     if (kind == LossKind::cross_entropy && !labelled_) {
-      core::fail("'{}' holds float targets; declare it with Model::labels, or use mse",
-                 target.name);
+      support::fail("'{}' holds float targets; declare it with Model::labels, or use mse",
+                    target.name);
     }
     const Shape expected(prediction.begin(), prediction.end() - (labelled_ ? 1 : 0));
     if (target.shape != expected) {
-      core::fail("'{}' has the shape {}; a prediction of shape {} needs {}", target.name,
-                 to_string(target.shape), to_string(prediction), to_string(expected));
+      support::fail("'{}' has the shape {}; a prediction of shape {} needs {}", target.name,
+                    to_string(target.shape), to_string(prediction), to_string(expected));
     }
     if (!std::isfinite(weight)) {
-      core::fail("its weight is {}; use a finite one", weight);
+      support::fail("its weight is {}; use a finite one", weight);
     }
     row_.positions = positions_of(prediction);
     row_.outputs = prediction.back();

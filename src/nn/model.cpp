@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "nn/custom.hpp"
 #include "nn/state.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -19,7 +19,7 @@ constexpr std::int64_t kMaxSize = (std::int64_t{1} << 31) - 1;
 const Node& node_of(const Network& network, Value value) {
   if (value.index < 0 || value.index >= network.size() ||
       network.nodes[value.index].kind == NodeKind::loss) {
-    core::fail("a Value does not come from this model; use one that its methods returned");
+    support::fail("a Value does not come from this model; use one that its methods returned");
   }
   return network.nodes[value.index];
 }
@@ -28,7 +28,8 @@ const Node& node_of(const Network& network, Value value) {
 const Shape& operand(const Network& network, Value value) {
   const Node& node = node_of(network, value);
   if (node.kind == NodeKind::target) {
-    core::fail("it reads '{}', which only a loss may; declare that with Model::input", node.name);
+    support::fail("it reads '{}', which only a loss may; declare that with Model::input",
+                  node.name);
   }
   return node.shape();
 }
@@ -37,7 +38,7 @@ const Shape& operand(const Network& network, Value value) {
 const Shape& result(const Network& network, Value value) {
   const Node& node = node_of(network, value);
   if (node.kind != NodeKind::layer) {
-    core::fail("'{}' is a field of the batch; give the result of a layer instead", node.name);
+    support::fail("'{}' is a field of the batch; give the result of a layer instead", node.name);
   }
   return node.shape();
 }
@@ -45,8 +46,8 @@ const Shape& result(const Network& network, Value value) {
 void require_sizes(const Shape& shape) {
   const auto wrong = [](std::int64_t size) { return size < 1 || size > kMaxSize; };
   if (std::any_of(shape.begin(), shape.end(), wrong) || element_count(shape) > kMaxSize) {
-    core::fail("a row has the shape {}; use sizes of 1 or more, and fewer than 2^31 elements",
-               to_string(shape));
+    support::fail("a row has the shape {}; use sizes of 1 or more, and fewer than 2^31 elements",
+                  to_string(shape));
   }
 }
 
@@ -70,7 +71,7 @@ void require_own_tensor_names(const Network& network, const Node& node) {
     const std::vector<std::string> taken = tensor_names(other);
     for (const std::string& name : tensor_names(node)) {
       if (std::find(taken.begin(), taken.end(), name) != taken.end()) {
-        core::fail("'{}' already has a tensor named '{}'; rename one of them", other.name, name);
+        support::fail("'{}' already has a tensor named '{}'; rename one of them", other.name, name);
       }
     }
   }
@@ -84,16 +85,16 @@ Value append(Network& network, const std::string& name, NodeKind kind,
   try {
     const auto same = [&](const Node& other) { return other.name == name; };
     if (name.empty() || std::any_of(network.nodes.begin(), network.nodes.end(), same)) {
-      core::fail("that name is empty or taken; give each layer and field its own");
+      support::fail("that name is empty or taken; give each layer and field its own");
     }
     if (network.size() == kMaxNodes) {
-      core::fail("a model holds at most {} layers; use fewer", kMaxNodes);
+      support::fail("a model holds at most {} layers; use fewer", kMaxNodes);
     }
     build(node);
     require_sizes(node.shape());
     require_own_tensor_names(network, node);
   } catch (const InvalidArgument& error) {
-    core::fail("{} '{}': {}", node.is_field() ? "field" : "layer", name, error.what());
+    support::fail("{} '{}': {}", node.is_field() ? "field" : "layer", name, error.what());
   }
   for (const Value input : inputs) {
     node.inputs.push_back(input.index);
@@ -133,7 +134,8 @@ void append_loss(Network& network, nn::LossKind kind, Value prediction, Value ta
   append(network, name, NodeKind::loss, {prediction, target}, [&](Node& node) {
     const Node& wanted = node_of(network, target);
     if (wanted.kind != NodeKind::target) {
-      core::fail("'{}' is no target; declare one with Model::labels or Model::target", wanted.name);
+      support::fail("'{}' is no target; declare one with Model::labels or Model::target",
+                    wanted.name);
     }
     const Shape& shape = result(network, prediction);
     node.layer = kind == nn::LossKind::custom
@@ -160,7 +162,7 @@ Model& Model::operator=(const Model& other) {
 Value Model::input(const std::string& name, const Shape& shape, const InputOptions& options) {
   return append(*network_, name, NodeKind::input, {}, [&](Node& node) {
     if (shape.empty()) {
-      core::fail("its shape is empty; use [1] for one number per row");
+      support::fail("its shape is empty; use [1] for one number per row");
     }
     require_sizes(shape);
     node.layer = nn::make_input(shape, shape.back(), options);
@@ -202,8 +204,8 @@ Value Model::add(const std::string& name, Value x, Value y) {
     const Shape& first = operand(*network_, x);
     const Shape& second = operand(*network_, y);
     if (first != second) {
-      core::fail("its inputs have the shapes {} and {}; make them equal", to_string(first),
-                 to_string(second));
+      support::fail("its inputs have the shapes {} and {}; make them equal", to_string(first),
+                    to_string(second));
     }
     node.layer = nn::make_sum(first, 2, false);
     node.recipe = nn::AddRecipe{};
@@ -255,7 +257,7 @@ Value Model::layer(const std::string& name, std::shared_ptr<const Layer> layer,
 void Model::output(const std::string& name, Value x) {
   const auto same = [&](const nn::Output& other) { return other.name == name; };
   if (name.empty() || std::any_of(network_->outputs.begin(), network_->outputs.end(), same)) {
-    core::fail("the output name '{}' is empty or taken; give each output its own", name);
+    support::fail("the output name '{}' is empty or taken; give each output its own", name);
   }
   result(*network_, x);
   network_->outputs.push_back({name, x.index});

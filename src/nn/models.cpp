@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::models {
 namespace {
@@ -15,7 +15,7 @@ Value add_images(Model& model, const Options& options) {
 
 void add_classifier(Model& model, const std::string& name, Value features, const Options& options) {
   if (options.classes < 1) {
-    core::fail("a classifier with {} classes is not possible; use 1 or more", options.classes);
+    support::fail("a classifier with {} classes is not possible; use 1 or more", options.classes);
   }
   const Value logits = model.linear(name, features, {.features = options.classes});
   const Value labels = model.labels("labels");
@@ -69,7 +69,7 @@ Value add_residual_block(Model& model, const std::string& prefix, Value x, bool 
 
 Model resnet(const Options& options, bool bottleneck, const std::array<int, 4>& blocks) {
   if (!options.widths.empty()) {
-    core::fail("a ResNet's widths are fixed; give widths only for mlp and cnn");
+    support::fail("a ResNet's widths are fixed; give widths only for mlp and cnn");
   }
   Model model;
   Value x = add_conv_unit(model, add_images(model, options), {"conv1", "bn1", 64, 7, 2});
@@ -114,8 +114,8 @@ Model mlp(const Options& options) {
 Model cnn(const Options& options) {
   const Shape widths = options.widths.empty() ? Shape{16, 32, 128} : options.widths;
   if (widths.size() != 3) {
-    core::fail("cnn was given {} widths; give three: two channel counts and the hidden width",
-               widths.size());
+    support::fail("cnn was given {} widths; give three: two channel counts and the hidden width",
+                  widths.size());
   }
   Model model;
   Value x = add_images(model, options);
@@ -166,7 +166,7 @@ Model by_name(const std::string& name, const Options& options) {
       return entry.build(options);
     }
   }
-  core::fail("there is no model '{}'; choose one of {}", name, core::join(names()));
+  support::fail("there is no model '{}'; choose one of {}", name, support::join(names()));
 }
 
 }  // namespace millrace::models

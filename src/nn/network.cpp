@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "nn/parameter_groups.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -32,13 +32,13 @@ bool made_from(const Node& node) {
 
 void require_all_used(const Network& network, const std::vector<std::vector<int>>& uses) {
   if (network.indices(NodeKind::layer).empty()) {
-    core::fail("the model has no layers; add some before planning");
+    support::fail("the model has no layers; add some before planning");
   }
   for (int index = network.size() - 1; index >= 0; --index) {
     const Node& node = network.nodes[index];
     if (uses[index].empty() && node.kind != NodeKind::loss) {
-      core::fail("nothing uses '{}'; remove it, or pass it to a layer, a loss or Model::output",
-                 node.name);
+      support::fail("nothing uses '{}'; remove it, or pass it to a layer, a loss or Model::output",
+                    node.name);
     }
   }
 }

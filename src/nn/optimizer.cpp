@@ -5,7 +5,7 @@
 #include <limits>
 #include <numbers>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -25,7 +25,7 @@ void require_setting(const char* name, double value, bool below_one) {
   const double limit = below_one ? 1 : std::numeric_limits<float>::max();
   const bool valid = value >= 0 && value < limit;
   if (!valid) {
-    core::fail(
+    support::fail(
         "the {} is {}; use a {}", name, value,
         below_one ? "value from 0 up to, but not including, 1" : "finite value of 0 or more");
   }
@@ -53,7 +53,8 @@ void require_valid(const Optimizer& optimizer, const RateSchedule& schedule) {
   if (const auto* cosine = std::get_if<CosineRate>(&schedule)) {
     require_setting("final learning rate", cosine->final_lr, false);
     if (cosine->steps < 1) {
-      core::fail("the cosine rate lasts {} steps; set `steps` to the run's length", cosine->steps);
+      support::fail("the cosine rate lasts {} steps; set `steps` to the run's length",
+                    cosine->steps);
     }
   }
 }
@@ -78,7 +79,8 @@ double learning_rate(const Optimizer& optimizer, const RateSchedule& schedule, s
          (initial - cosine->final_lr) * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 
-core::UpdateScalars update_scalars(const Optimizer& optimizer, double rate, std::int64_t step) {
+core::UpdateScalars update_scalars(const Optimizer& optimizer, double rate, std::int64_t step,
+                                   const std::vector<std::int64_t>& missed_steps) {
   const Adam settings = settings_of(optimizer);
   core::UpdateScalars scalars;
   scalars.beta1 = static_cast<float>(settings.beta1);
@@ -90,9 +92,11 @@ core::UpdateScalars update_scalars(const Optimizer& optimizer, double rate, std:
     // A zero would turn the padding between parameters into 0 / 0.
     scalars.epsilon =
         std::max(static_cast<float>(settings.epsilon), std::numeric_limits<float>::min());
-    scalars.bias_correction1 = static_cast<float>(1 - std::pow(settings.beta1, step));
-    scalars.root_bias_correction2 =
-        static_cast<float>(std::sqrt(1 - std::pow(settings.beta2, step)));
+    for (std::size_t cohort = 0; cohort < missed_steps.size(); ++cohort) {
+      const std::int64_t own = step - missed_steps[cohort];
+      scalars.cohorts[cohort] = {static_cast<float>(1 - std::pow(settings.beta1, own)),
+                                 static_cast<float>(std::sqrt(1 - std::pow(settings.beta2, own)))};
+    }
   }
   return scalars;
 }

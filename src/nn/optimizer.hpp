@@ -14,7 +14,8 @@ core::OptimizerKind kind_of(const Optimizer& optimizer);
 /// The rate of update number `step`, counted from 1.
 double learning_rate(const Optimizer& optimizer, const RateSchedule& schedule, std::int64_t step);
 
-/// All but `gradient_scale` and `max_norm`.
-core::UpdateScalars update_scalars(const Optimizer& optimizer, double rate, std::int64_t step);
+/// All but `gradient_scale` and `max_norm`. Cohort `i` has missed `missed_steps[i]` updates.
+core::UpdateScalars update_scalars(const Optimizer& optimizer, double rate, std::int64_t step,
+                                   const std::vector<std::int64_t>& missed_steps);
 
 }  // namespace millrace::nn

@@ -2,20 +2,20 @@
 
 #include <cmath>
 
-#include "core/text.hpp"
 #include "nn/state.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
 
 void require_group_settings(const ParameterGroup& group, std::size_t index) {
   if (group.names.empty()) {
-    core::fail("parameter group {} names nothing; give it names, or leave it out", index);
+    support::fail("parameter group {} names nothing; give it names, or leave it out", index);
   }
   const double decay = group.weight_decay.value_or(0);
   const bool valid = group.lr_scale >= 0 && decay >= 0 && std::isfinite(group.lr_scale + decay);
   if (!valid) {
-    core::fail(
+    support::fail(
         "the parameter group of '{}' has an lr_scale of {} and a weight decay of {}; use finite "
         "values of 0 or more",
         group.names[0], group.lr_scale, decay);
@@ -30,8 +30,8 @@ void require_group_settings(const ParameterGroup& group, std::size_t index) {
       prefixes.push_back(std::move(prefix));
     }
   }
-  core::fail("no parameter is called '{}' or lies under it; use one of {}, or a name within one",
-             name, core::join(prefixes, 24));
+  support::fail("no parameter is called '{}' or lies under it; use one of {}, or a name within one",
+                name, support::join(prefixes, 24));
 }
 
 /// Says whether any parameter matched.
@@ -52,8 +52,8 @@ bool assign_matching(Network& network, const std::string& name, int group) {
 
 void assign_groups(Network& network, const std::vector<ParameterGroup>& groups) {
   if (groups.size() >= core::kMaxParameterGroups) {
-    core::fail("there are {} parameter groups; merge some, to leave at most {}", groups.size(),
-               core::kMaxParameterGroups - 1);
+    support::fail("there are {} parameter groups; merge some, to leave at most {}", groups.size(),
+                  core::kMaxParameterGroups - 1);
   }
   for (Node& node : network.nodes) {
     node.groups.assign(node.layer ? node.signature().parameters.size() : 0, 0);

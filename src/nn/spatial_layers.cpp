@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "nn/layers.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -15,8 +15,8 @@ core::PoolShape pool_shape(const Shape& input, const PoolOptions& options) {
                       options.stride.width == 0 ? kernel.width : options.stride.width};
   const core::Window window = make_window(image, kernel, stride, options.padding);
   if (window.pad_height > window.height / 2 || window.pad_width > window.width / 2) {
-    core::fail("the padding {}x{} is more than half the kernel {}x{}; use less padding",
-               window.pad_height, window.pad_width, window.height, window.width);
+    support::fail("the padding {}x{} is more than half the kernel {}x{}; use less padding",
+                  window.pad_height, window.pad_width, window.height, window.width);
   }
   return {image, window};
 }
@@ -45,8 +45,8 @@ class MaxPool final : public Pool {
  public:
   explicit MaxPool(const core::PoolShape& pool) : Pool(pool, row_shape(pool.output())) {
     if (std::int64_t{pool.window.height} * pool.window.width > core::kMaxPoolWindow) {
-      core::fail("the kernel {}x{} covers more than {} pixels; pool twice with smaller kernels",
-                 pool.window.height, pool.window.width, core::kMaxPoolWindow);
+      support::fail("the kernel {}x{} covers more than {} pixels; pool twice with smaller kernels",
+                    pool.window.height, pool.window.width, core::kMaxPoolWindow);
     }
     declare().saved = {{.row_bytes = pool.output().elements()}};
   }
@@ -80,7 +80,7 @@ class Upsample final : public Layer {
  public:
   Upsample(const Shape& input, Size2d factor) : input_(image_row(input)), factor_(factor) {
     if (std::min(factor.height, factor.width) < 1) {
-      core::fail("the factor is {}x{}; use 1 or more", factor.height, factor.width);
+      support::fail("the factor is {}x{}; use 1 or more", factor.height, factor.width);
     }
     Signature& signature = declare();
     signature.output = {input[0] * factor.height, input[1] * factor.width, input[2]};
@@ -111,15 +111,15 @@ core::Window make_window(const core::ImageShape& input, Size2d kernel, Size2d st
                          Size2d padding) {
   if (std::min({kernel.height, kernel.width, stride.height, stride.width}) < 1 ||
       std::min(padding.height, padding.width) < 0) {
-    core::fail(
+    support::fail(
         "the kernel is {}x{}, the stride {}x{} and the padding {}x{}; use a kernel and a stride of "
         "1 or more and a padding of 0 or more",
         kernel.height, kernel.width, stride.height, stride.width, padding.height, padding.width);
   }
   if (kernel.height > input.height + 2 * std::int64_t{padding.height} ||
       kernel.width > input.width + 2 * std::int64_t{padding.width}) {
-    core::fail("the kernel {}x{} is larger than its {}x{} input; use larger images or padding",
-               kernel.height, kernel.width, input.height, input.width);
+    support::fail("the kernel {}x{} is larger than its {}x{} input; use larger images or padding",
+                  kernel.height, kernel.width, input.height, input.width);
   }
   return {kernel.height, kernel.width, stride.height, stride.width, padding.height, padding.width};
 }

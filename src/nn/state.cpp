@@ -8,7 +8,7 @@
 #include <set>
 
 #include "core/random.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -110,19 +110,27 @@ TensorMap initial_state(const Network& network, std::uint64_t seed) {
   return state;
 }
 
+std::set<std::string, std::less<>> state_names(const Network& network) {
+  std::set<std::string, std::less<>> names;
+  for_each_state(network, [&](const Node& node, const StateSpec& spec) {
+    names.insert(state_name(node, spec));
+    if (node.signature().counts_batches) {
+      names.insert(counter_name(node));
+    }
+  });
+  return names;
+}
+
 void require_state_fits(const Network& network, const TensorMap& state) {
-  std::set<std::string> known;
+  std::multiset<Shape> unmatched;  // Of the missing tensors.
   std::vector<std::string> missing;
   std::vector<std::string> misshapen;
   for_each_state(network, [&](const Node& node, const StateSpec& spec) {
     const std::string name = state_name(node, spec);
-    known.insert(name);
-    if (node.signature().counts_batches) {
-      known.insert(counter_name(node));
-    }
     const auto found = state.find(name);
     if (found == state.end()) {
       missing.push_back(name);
+      unmatched.insert(spec.shape);
     } else if (found->second.shape() != spec.shape) {
       misshapen.push_back(fmt::format("{} is {} and not {}", name, to_string(found->second.shape()),
                                       to_string(spec.shape)));
@@ -131,19 +139,28 @@ void require_state_fits(const Network& network, const TensorMap& state) {
           fmt::format("{} is {} and not a float", name, to_string(found->second.dtype())));
     }
   });
+  const auto known = state_names(network);
   std::vector<std::string> extra;
   for (const auto& [name, tensor] : state) {
     if (!known.contains(name)) {
       extra.push_back(name);
+      unmatched.extract(tensor.shape());
     }
   }
+  // A classifier's weight and bias may have another size.
+  if (misshapen.empty() && unmatched.size() <= 2 && missing.size() > 2 * unmatched.size()) {
+    support::fail<DataError>(
+        "the weights have the model's shapes, and only their names differ: {} where the model has "
+        "{}. Rename them as torchvision and timm do, or take the model from one of those",
+        support::join(extra, 3), support::join(missing, 3));
+  }
   const auto part = [](const char* title, const std::vector<std::string>& names) {
-    return names.empty() ? std::string() : fmt::format(" {}: {}.", title, core::join(names));
+    return names.empty() ? std::string() : fmt::format(" {}: {}.", title, support::join(names));
   };
   const std::string faults =
       part("Missing", missing) + part("Extra", extra) + part("Misshapen", misshapen);
   if (!faults.empty()) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "the weights do not fit the model.{} Use the model, classes and image size that they were "
         "made for",
         faults);

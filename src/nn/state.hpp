@@ -2,6 +2,7 @@
 
 // Weights between PyTorch's names and layouts and the stored ones.
 
+#include <set>
 #include <span>
 #include <string>
 
@@ -19,6 +20,9 @@ std::string counter_name(const Node& node);
 bool name_matches(const std::string& pattern, const std::string& tensor);
 
 TensorMap initial_state(const Network& network, std::uint64_t seed);
+
+/// Of all parameters, statistics and counters.
+std::set<std::string, std::less<>> state_names(const Network& network);
 
 /// Throws a DataError that names each missing, extra or misshapen tensor. Counters may be missing.
 void require_state_fits(const Network& network, const TensorMap& state);

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "core/text.hpp"
 #include "nn/layers.hpp"
+#include "support/text.hpp"
 
 namespace millrace::nn {
 namespace {
@@ -51,7 +51,7 @@ class Conv2d final : public Weighted {
  public:
   Conv2d(const Shape& input, std::int64_t stored_channels, const Conv2dOptions& options) {
     if (options.channels < 1) {
-      core::fail("it has {} output channels; set `channels` to 1 or more", options.channels);
+      support::fail("it has {} output channels; set `channels` to 1 or more", options.channels);
     }
     shape_.input = image_row(input);
     shape_.input.channels = stored_channels;
@@ -107,7 +107,7 @@ class Linear final : public Weighted {
   Linear(const Shape& input, const LinearOptions& options)
       : shape_{positions_of(input), input.back(), options.features} {
     if (options.features < 1) {
-      core::fail("it has {} outputs; set `features` to 1 or more", options.features);
+      support::fail("it has {} outputs; set `features` to 1 or more", options.features);
     }
     Shape output = input;
     output.back() = options.features;

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "core/device.hpp"
-#include "core/text.hpp"
 #include "plan/lowering.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -95,8 +95,8 @@ void require_countable(const Program& program) {
     }
   }
   if (elements * sizeof(float) > kMostPlannedBytes) {
-    core::fail("the tensors of a batch of {} rows pass 1 PiB; use a smaller batch or model",
-               program.options.batch);
+    support::fail("the tensors of a batch of {} rows pass 1 PiB; use a smaller batch or model",
+                  program.options.batch);
   }
 }
 
@@ -125,8 +125,8 @@ void size_workspace(Program& program) {
   }
   const std::int64_t least = std::max(declared, filter_bytes + core::kMinimumWorkspace);
   if (bytes < least || static_cast<double>(bytes) > kMostPlannedBytes) {
-    core::fail("a workspace of {} bytes does not suit this model; give {} or somewhat more", bytes,
-               core::format_bytes(core::round_up(least, 1 << 20)));
+    support::fail("a workspace of {} bytes does not suit this model; give {} or somewhat more",
+                  bytes, support::format_bytes(core::round_up(least, 1 << 20)));
   }
   bytes = core::round_up(bytes, core::kAlignment);
 }

@@ -23,7 +23,8 @@ void emit_clip(Program& program);
 void emit_update(Program& program);
 
 /// The pieces of a replica's shares of a stage's trainable parameters, as the optimizer walks them.
-std::vector<core::Chunk> chunk_table(const Program& program, int stage, int replica);
+std::vector<core::Chunk> chunk_table(const Program& program, int stage, int replica,
+                                     const std::map<std::string, int>& cohorts);
 
 /// The elements that a parameter or statistic takes in a flat buffer, with the gap after it.
 constexpr std::int64_t padded_elements(const nn::StateSpec& spec) {

@@ -3,14 +3,15 @@
 
 #include <algorithm>
 
+#include "nn/state.hpp"
 #include "plan/lowering.hpp"
 #include "plan/work.hpp"
 
 namespace millrace::planning {
 namespace {
 
-/// Calls visit(offset within the share, size, group) for what each trainable parameter has in the
-/// share.
+/// Calls visit(offset within the share, size, layer, index among its parameters) for what each
+/// trainable parameter has in the share.
 template <typename Visit>
 void for_each_trained_part(const Program& program, int stage, const Share& share, Visit visit) {
   constexpr std::int64_t kVector = 4;
@@ -23,7 +24,7 @@ void for_each_trained_part(const Program& program, int stage, const Share& share
       const std::int64_t begin = std::max(offset, share.begin);
       const std::int64_t end = std::min(offset + size, share.end);
       if (begin < end && node.groups[i] != nn::kFrozen) {
-        visit(begin - share.begin, end - begin, node.groups[i]);
+        visit(begin - share.begin, end - begin, node, i);
       }
     }
   }
@@ -83,10 +84,12 @@ std::vector<Share> make_shares(const Program& program, int stage, int replica) {
   std::int64_t chunks = 0;
   for (Share& share : shares) {
     share.first_chunk = chunks;
-    for_each_trained_part(
-        program, stage, share, [&](std::int64_t /*offset*/, std::int64_t size, int /*group*/) {
-          chunks += core::round_up(size, core::kChunkElements) / core::kChunkElements;
-        });
+    for_each_trained_part(program, stage, share,
+                          [&](std::int64_t /*offset*/, std::int64_t size, const nn::Node& /*node*/,
+                              std::size_t /*index*/) {
+                            chunks +=
+                                core::round_up(size, core::kChunkElements) / core::kChunkElements;
+                          });
     share.chunk_count = chunks - share.first_chunk;
   }
   return shares;
@@ -111,14 +114,21 @@ void divide_parameters(Program& program) {
   }
 }
 
-std::vector<core::Chunk> chunk_table(const Program& program, int stage, int replica) {
+std::vector<core::Chunk> chunk_table(const Program& program, int stage, int replica,
+                                     const std::map<std::string, int>& cohorts) {
   std::vector<core::Chunk> chunks;
   for (const Share& share : program.stages[stage].shares[replica]) {
     for_each_trained_part(
-        program, stage, share, [&](std::int64_t offset, std::int64_t size, int group) {
+        program, stage, share,
+        [&](std::int64_t offset, std::int64_t size, const nn::Node& node, std::size_t index) {
+          const auto listed =
+              cohorts.find(nn::state_name(node, node.signature().parameters[index]));
+          const auto cohort =
+              static_cast<std::int16_t>(listed != cohorts.end() ? listed->second : 0);
+          const auto group = static_cast<std::int16_t>(node.groups[index]);
           for (std::int64_t done = 0; done < size; done += core::kChunkElements) {
             const std::int64_t count = std::min<std::int64_t>(core::kChunkElements, size - done);
-            chunks.push_back({offset + done, static_cast<std::int32_t>(count), group});
+            chunks.push_back({offset + done, static_cast<std::int32_t>(count), group, cohort});
           }
         });
   }

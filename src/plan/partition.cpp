@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -29,8 +29,9 @@ int group_named(const nn::Network& network, const std::vector<int>& groups,
   });
   if (group >= 0) {
     const std::string& head = network.nodes[groups[group]].name;
-    core::fail("cannot cut before '{}', which is fused with '{}'; cut before '{}' or a later layer",
-               name, head, head);
+    support::fail(
+        "cannot cut before '{}', which is fused with '{}'; cut before '{}' or a later layer", name,
+        head, head);
   }
   std::vector<std::string> prefixes;
   for (const int node : groups) {
@@ -40,8 +41,8 @@ int group_named(const nn::Network& network, const std::vector<int>& groups,
       prefixes.push_back(std::move(prefix));
     }
   }
-  core::fail("there is no layer '{}' to cut before; use one of {}, or a layer within one", name,
-             core::join(prefixes, 24));
+  support::fail("there is no layer '{}' to cut before; use one of {}, or a layer within one", name,
+                support::join(prefixes, 24));
 }
 
 /// Minimises `combine` over the stages' costs, among cuts in which no stage costs more than `cap`.
@@ -101,7 +102,7 @@ std::vector<int> cuts_by_name(const nn::Network& network, const std::vector<std:
   for (const std::string& name : names) {
     const int group = group_named(network, groups, name);
     if (group == 0 || std::find(cuts.begin(), cuts.end(), group) != cuts.end()) {
-      core::fail("a cut before '{}' leaves a stage empty; cut before a later layer", name);
+      support::fail("a cut before '{}' leaves a stage empty; cut before a later layer", name);
     }
     cuts.push_back(group);
   }
@@ -111,7 +112,7 @@ std::vector<int> cuts_by_name(const nn::Network& network, const std::vector<std:
 
 std::vector<int> balanced_cuts(int groups, int stages, const StageCost& cost) {
   if (stages > groups) {
-    core::fail(
+    support::fail(
         "there are more stages ({}) than layers ({}, counting fused ones as one); use at most {} "
         "stages",
         stages, groups, groups);

@@ -5,6 +5,7 @@
 #include "plan/request.hpp"
 #include "plan/verify.hpp"
 #include "plan/work.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -26,6 +27,14 @@ void cut(Program& program) {
   }
 }
 
+std::int64_t smallest_micro_batch(const Program& program) {
+  std::int64_t rows = program.options.batch;
+  for (const std::vector<planning::Rows>& replica : program.rows) {
+    rows = std::min(rows, replica.back().count);
+  }
+  return rows;
+}
+
 }  // namespace
 
 Plan plan(const Model& model, const PlanOptions& options) {
@@ -42,6 +51,10 @@ Plan plan(const Model& model, const PlanOptions& options) {
   planning::insert_events(*program);
   planning::verify(*program);
   return Plan(std::move(program));
+}
+
+std::int64_t micro_batch_floor(const Model& model, const PlanOptions& options) {
+  return planning::row_floor(model.network(), options);
 }
 
 std::vector<std::string> cut_points(const Model& model) {
@@ -106,6 +119,32 @@ std::vector<std::int64_t> Plan::micro_batch_rows(int replica) const {
     counts.push_back(rows.count);
   }
   return counts;
+}
+
+bool Plan::starves_batch_norm() const {
+  return smallest_micro_batch(*program_) < planning::row_floor(program_->network, options());
+}
+
+std::string Plan::batch_norm_note() const {
+  const std::int64_t count = schedule().micro_batches;
+  const std::int64_t rows_for_each = kBatchNormRows * options().replicas;
+  if (starves_batch_norm()) {
+    return fmt::format(
+        "Batch norm takes its statistics from each micro-batch, here as few as {} rows. Under {} "
+        "it learns worse; use fewer micro-batches or replicas, or a batch of {}.",
+        smallest_micro_batch(*program_), kBatchNormRows, count * rows_for_each);
+  }
+  const std::int64_t full =
+      std::int64_t{planning::kDefaultMicroBatchesPerDevice} * options().stages;
+  if (options().stages > 1 && count < full &&
+      planning::row_floor(program_->network, options()) > 1 &&
+      count == planning::most_micro_batches(program_->network, options())) {
+    return fmt::format(
+        "Batch norm needs {} rows in a micro-batch, which limits the overlap of the stages; a "
+        "batch of {} would fill the pipeline.",
+        kBatchNormRows, full * rows_for_each);
+  }
+  return {};
 }
 
 std::vector<DeviceMemory> Plan::memory() const {

@@ -5,10 +5,10 @@
 
 #include <millrace/planner.hpp>
 
-#include "core/text.hpp"
 #include "plan/profile.hpp"
 #include "plan/request.hpp"
 #include "plan/simulator.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -109,7 +109,7 @@ std::vector<PassCosts> costs_by_stage(const std::vector<PassCosts>& costs,
     for (const double time :
          {entry.forward, entry.input_gradient, entry.weight_gradient, entry.transfer}) {
       if (!std::isfinite(time) || time < 0 || time > 1e15) {
-        core::fail("a cost is {}; give times from 0 to 1e15", time);
+        support::fail("a cost is {}; give times from 0 to 1e15", time);
       }
     }
   }
@@ -117,8 +117,8 @@ std::vector<PassCosts> costs_by_stage(const std::vector<PassCosts>& costs,
     return costs;
   }
   if (costs.size() != 1 && costs.size() != schedule.devices.size()) {
-    core::fail("there are {} sets of costs; give 1, one per device ({}) or one per stage ({})",
-               costs.size(), schedule.devices.size(), schedule.stages);
+    support::fail("there are {} sets of costs; give 1, one per device ({}) or one per stage ({})",
+                  costs.size(), schedule.devices.size(), schedule.stages);
   }
   const std::vector<int> placement = schedule.placement();
   std::vector<PassCosts> divided;
@@ -153,7 +153,7 @@ Cost stated_cost(const planning::Program& program, const std::vector<PassCosts>&
 Timeline predict(const Plan& plan, const Profile& profile) {
   const planning::Program& program = plan.program();
   if (program.options.inference_only) {
-    core::fail("only a training step can be predicted; plan without inference_only");
+    support::fail("only a training step can be predicted; plan without inference_only");
   }
   planning::require_profile_fits(profile, program.network, program.options.precision);
   Timeline timeline = planning::simulate(

@@ -5,7 +5,7 @@
 
 #include <millrace/timeline.hpp>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -42,8 +42,8 @@ constexpr double kLaunchSeconds = 5e-6;
 void require_link(const Link& link) {
   const bool valid = link.latency >= 0 && std::isfinite(link.latency) && link.bandwidth >= 1;
   if (!valid) {
-    core::fail("a link has a latency of {} s and {} bytes/s; give 0 or more, and 1 or more",
-               link.latency, link.bandwidth);
+    support::fail("a link has a latency of {} s and {} bytes/s; give 0 or more, and 1 or more",
+                  link.latency, link.bandwidth);
   }
 }
 
@@ -79,8 +79,8 @@ Profile Profile::of_gpu(const std::string& name) {
   const auto* sheet = std::find_if(kDataSheets.begin(), kDataSheets.end(),
                                    [&](const DataSheet& entry) { return name == entry.name; });
   if (sheet == kDataSheets.end()) {
-    core::fail("there is no data sheet for the GPU '{}'; choose one of {}", name,
-               core::join(gpu_names()));
+    support::fail("there is no data sheet for the GPU '{}'; choose one of {}", name,
+                  support::join(gpu_names()));
   }
   const auto reached = [](double peak) { return peak * 1e9 * kShareOfPeakBandwidth; };
   const Link host{kCopyLatency, reached(sheet->host)};
@@ -115,7 +115,7 @@ Profile Profile::with_link(const Link& link) const {
 Profile Profile::with_network(const Link& link, int devices_per_host) const {
   require_link(link);
   if (devices_per_host < 1) {
-    core::fail("a host with {} devices is not possible; give 1 or more", devices_per_host);
+    support::fail("a host with {} devices is not possible; give 1 or more", devices_per_host);
   }
   auto data = std::make_shared<ProfileData>(*data_);
   data->network = link;
@@ -140,7 +140,7 @@ std::vector<Precision> Profile::precisions() const {
 Link Profile::link(int from, int to) const {
   const ProfileData& data = *data_;
   if (std::min(from, to) < kHostDevice || std::max(from, to) == kHostDevice) {
-    core::fail("there is no link from {} to {}; name a device at one end or both", from, to);
+    support::fail("there is no link from {} to {}; name a device at one end or both", from, to);
   }
   if (from == kHostDevice || to == kHostDevice) {
     return from == kHostDevice ? data.device(to).upload : data.device(from).download;
@@ -170,15 +170,15 @@ std::vector<std::string> layer_identities(const nn::Network& network) {
 void require_profile_fits(const Profile& profile, const nn::Network& network, Precision precision) {
   const std::vector<Precision> known = profile.precisions();
   if (std::find(known.begin(), known.end(), precision) == known.end()) {
-    core::fail("the profile ({}) has no times for {}; plan in {}", profile.source(),
-               to_string(precision), to_string(known.back()));
+    support::fail("the profile ({}) has no times for {}; plan in {}", profile.source(),
+                  to_string(precision), to_string(known.back()));
   }
   const std::vector<std::string>& measured = profile.data().layers;
   const std::vector<std::string> wanted = layer_identities(network);
   if (!profile.data().roofline && measured != wanted) {
     const auto [has, needs] =
         std::mismatch(measured.begin(), measured.end(), wanted.begin(), wanted.end());
-    core::fail(
+    support::fail(
         "the profile is of another model: it has '{}' where this one has '{}' (name, shape, "
         "parameters); profile this model at this image size",
         has == measured.end() ? "nothing" : *has, needs == wanted.end() ? "nothing" : *needs);

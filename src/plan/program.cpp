@@ -1,6 +1,6 @@
 #include "plan/program.hpp"
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 core::Exchange exchange_of(const Program& program, const Command& collective) {

@@ -2,16 +2,15 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "plan/schedule.hpp"
 #include "plan/schedule_check.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
 
 constexpr std::int64_t kMaxReplicas = 4096;
 constexpr std::int64_t kMaxBatch = std::int64_t{1} << 30;
-constexpr int kDefaultMicroBatchesPerDevice = 4;
 
 void check_options(const PlanOptions& options) {
   require_between("the number of stages", options.stages, 0, kMaxDevicesPerReplica);
@@ -24,7 +23,7 @@ void check_options(const PlanOptions& options) {
   require_between("the number of optimizer states", options.optimizer_states, 0, 2);
   require_between("the bucket size", options.bucket_bytes, 1, std::int64_t{1} << 50);
   if (options.micro_batches > 0 && options.micro_batch_size > 0) {
-    core::fail("both a number and a size of micro-batches were given; give one of them");
+    support::fail("both a number and a size of micro-batches were given; give one of them");
   }
 }
 
@@ -46,17 +45,17 @@ int resolve_stages(PlanOptions& options) {
   }
   const int stages = options.stages * options.chunks;
   if (stages > kMaxStages) {
-    core::fail("{} devices with {} chunks each pass the limit of {} stages; use fewer chunks",
-               options.stages, options.chunks, kMaxStages);
+    support::fail("{} devices with {} chunks each pass the limit of {} stages; use fewer chunks",
+                  options.stages, options.chunks, kMaxStages);
   }
   if (cuts == 0 || cuts + 1 == stages) {
     return stages;
   }
   if (options.chunks == 1) {
-    core::fail("{} cuts make {} stages, but {} were asked for; give only one of the two", cuts,
-               cuts + 1, stages);
+    support::fail("{} cuts make {} stages, but {} were asked for; give only one of the two", cuts,
+                  cuts + 1, stages);
   }
-  core::fail(
+  support::fail(
       "{} cuts make {} stages, but '{}' with {} chunks on each of {} devices has {}; name all {} "
       "cuts between the chunks, or none",
       cuts, cuts + 1, options.schedule, options.chunks, options.stages, stages, stages - 1);
@@ -68,8 +67,8 @@ int adopt_schedule(PlanOptions& options) {
   require_valid(schedule);
   const auto adopt = [](const char* what, int& option, int fixed) {
     if (option != 0 && option != fixed) {
-      core::fail("the schedule fixes {} at {}, but {} was asked for; leave that option out", what,
-                 fixed, option);
+      support::fail("the schedule fixes {} at {}, but {} was asked for; leave that option out",
+                    what, fixed, option);
     }
     option = fixed;
   };
@@ -85,17 +84,17 @@ int adopt_schedule(PlanOptions& options) {
   if (std::count(chunks.begin(), chunks.end(), chunks[0]) == std::ssize(chunks)) {
     adopt("the number of chunks", options.chunks, chunks[0]);
   } else if (options.chunks != 0) {
-    core::fail("the schedule's devices hold unequal numbers of chunks; leave that option out");
+    support::fail("the schedule's devices hold unequal numbers of chunks; leave that option out");
   }
   if (!options.split_before.empty() && std::ssize(options.split_before) != schedule.stages - 1) {
-    core::fail("{} cuts make {} stages, but the schedule has {}; name {} cuts, or none",
-               options.split_before.size(), options.split_before.size() + 1, schedule.stages,
-               schedule.stages - 1);
+    support::fail("{} cuts make {} stages, but the schedule has {}; name {} cuts, or none",
+                  options.split_before.size(), options.split_before.size() + 1, schedule.stages,
+                  schedule.stages - 1);
   }
   if (options.batch / options.replicas < schedule.micro_batches) {
-    core::fail("a batch of {} rows cannot fill the schedule's {} micro-batches; use at least {}",
-               options.batch, schedule.micro_batches,
-               std::int64_t{schedule.micro_batches} * options.replicas);
+    support::fail("a batch of {} rows cannot fill the schedule's {} micro-batches; use at least {}",
+                  options.batch, schedule.micro_batches,
+                  std::int64_t{schedule.micro_batches} * options.replicas);
   }
   return schedule.stages;
 }
@@ -103,8 +102,7 @@ int adopt_schedule(PlanOptions& options) {
 void resolve_micro_batches(PlanOptions& options, const nn::Network& network, int stages) {
   const std::int64_t allowed = kMaxVisits / stages / options.replicas;
   if (options.micro_batches == 0 && options.micro_batch_size == 0) {
-    const std::int64_t most =
-        options.batch / options.replicas / neediest_layer(network).signature().fewest_rows;
+    const std::int64_t most = most_micro_batches(network, options);
     const int wanted = options.stages == 1 ? 1 : kDefaultMicroBatchesPerDevice * options.stages;
     options.micro_batches =
         static_cast<int>(std::clamp<std::int64_t>(std::min(most, allowed), 1, wanted));
@@ -114,7 +112,7 @@ void resolve_micro_batches(PlanOptions& options, const nn::Network& network, int
       options.micro_batches > 0 ? options.micro_batches
                                 : (share + options.micro_batch_size - 1) / options.micro_batch_size;
   if (count > allowed) {
-    core::fail(
+    support::fail(
         "{} micro-batches on {} stages of {} replicas pass the limit of {} for their product; use "
         "fewer, larger micro-batches",
         count, stages, options.replicas, kMaxVisits);
@@ -126,7 +124,7 @@ Schedule schedule_for(const PlanOptions& options, int micro_batches) {
     return make_schedule(options.schedule, options.stages, micro_batches, options.chunks);
   }
   if (micro_batches != options.custom_schedule->micro_batches) {
-    core::fail(
+    support::fail(
         "a micro-batch size of {} makes {} micro-batches, but the schedule has {}; leave the size "
         "out",
         options.micro_batch_size, micro_batches, options.custom_schedule->micro_batches);
@@ -138,14 +136,14 @@ void require_trainable(const nn::Network& network, const std::vector<std::vector
   const std::vector<nn::Node>& nodes = network.nodes;
   if (std::none_of(nodes.begin(), nodes.end(),
                    [](const nn::Node& n) { return n.needs_gradient; })) {
-    core::fail(
+    support::fail(
         "no loss depends on a parameter that is not frozen, so there is nothing to train; add one "
         "with Model::cross_entropy or Model::mse, freeze less, or plan with inference_only");
   }
   const nn::Node& layer = neediest_layer(network);
   for (const std::vector<Rows>& replica : rows) {
     if (replica.back().count < layer.signature().fewest_rows) {
-      core::fail(
+      support::fail(
           "batch norm '{}' would see one value per channel in a micro-batch of one row; use fewer "
           "micro-batches, a larger batch or larger images",
           layer.name);
@@ -155,9 +153,24 @@ void require_trainable(const nn::Network& network, const std::vector<std::vector
 
 }  // namespace
 
+std::int64_t row_floor(const nn::Network& network, const PlanOptions& options) {
+  const bool normalises = std::any_of(
+      network.nodes.begin(), network.nodes.end(),
+      [](const nn::Node& node) { return node.layer && node.signature().counts_batches; });
+  return normalises && !options.inference_only
+             ? std::clamp<std::int64_t>(options.batch, 1, kBatchNormRows)
+             : 1;
+}
+
+std::int64_t most_micro_batches(const nn::Network& network, const PlanOptions& options) {
+  const std::int64_t rows =
+      std::max(row_floor(network, options), neediest_layer(network).signature().fewest_rows);
+  return std::max<std::int64_t>(1, options.batch / std::max(options.replicas, 1) / rows);
+}
+
 void require_between(const char* what, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
-    core::fail("{} is {}; use a value from {} to {}", what, value, least, most);
+    support::fail("{} is {}; use a value from {} to {}", what, value, least, most);
   }
 }
 

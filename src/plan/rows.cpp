@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -31,12 +31,13 @@ std::vector<Rows> divide_by_size(Rows all, std::int64_t size) {
 
 std::vector<std::vector<Rows>> divide_rows(const PlanOptions& options) {
   if (options.batch < options.replicas) {
-    core::fail("a batch of {} rows cannot feed {} replicas; use a larger batch or fewer replicas",
-               options.batch, options.replicas);
+    support::fail(
+        "a batch of {} rows cannot feed {} replicas; use a larger batch or fewer replicas",
+        options.batch, options.replicas);
   }
   const std::int64_t fewest = options.batch / options.replicas;
   if (options.micro_batches > fewest) {
-    core::fail(
+    support::fail(
         "there are more micro-batches ({}) than rows in a replica ({}); use at most {} "
         "micro-batches or a larger batch",
         options.micro_batches, fewest, fewest);

@@ -7,7 +7,7 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -157,7 +157,8 @@ const BuiltIn& built_in(const std::string& name) {
       return entry;
     }
   }
-  core::fail("there is no schedule '{}'; choose one of {}", name, core::join(schedule_names()));
+  support::fail("there is no schedule '{}'; choose one of {}", name,
+                support::join(schedule_names()));
 }
 
 }  // namespace
@@ -165,7 +166,7 @@ const BuiltIn& built_in(const std::string& name) {
 int chunks_of(const std::string& name, int chunks) {
   const BuiltIn& entry = built_in(name);
   if (chunks != 0 && chunks != entry.chunks && !entry.takes_any_chunks) {
-    core::fail(
+    support::fail(
         "the schedule '{}' fixes the chunks on each device at {}, but {} were asked for; leave "
         "that option out, or use 'interleaved'",
         name, entry.chunks, chunks);
@@ -206,8 +207,8 @@ std::vector<int> Schedule::placement() const {
   for (std::size_t device = 0; device < devices.size(); ++device) {
     for (const Action& action : devices[device]) {
       if (action.stage < 0 || action.stage >= stages) {
-        core::fail("{} is outside the schedule's {} stages, which count from 0", to_string(action),
-                   stages);
+        support::fail("{} is outside the schedule's {} stages, which count from 0",
+                      to_string(action), stages);
       }
       device_of[action.stage] = static_cast<int>(device);
     }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -173,11 +173,11 @@ std::optional<ScheduleFault> find_fault(const Schedule& schedule) {
 void require_valid(const Schedule& schedule) {
   const std::optional<ScheduleFault> fault = find_fault(schedule);
   if (fault && fault->device < 0) {
-    core::fail("the schedule cannot run: {}", fault->cause);
+    support::fail("the schedule cannot run: {}", fault->cause);
   }
   if (fault) {
-    core::fail("device {} of the schedule, action {}: {}", fault->device, fault->index,
-               fault->cause);
+    support::fail("device {} of the schedule, action {}: {}", fault->device, fault->index,
+                  fault->cause);
   }
 }
 

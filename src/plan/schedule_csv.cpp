@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -67,7 +67,7 @@ void trim_blanks(std::string& text) {
 void for_each_cell(std::string_view bytes, const std::string& path,
                    const std::function<void(const CsvCell&)>& take) {
   if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("\xD0\xCF\x11\xE0")) {
-    core::fail<DataError>("'{}' is a workbook or an archive, not text; save it as CSV", path);
+    support::fail<DataError>("'{}' is a workbook or an archive, not text; save it as CSV", path);
   }
   std::string text = plain_text(bytes) + '\n';
   const char separator = find_separator(text);
@@ -108,8 +108,8 @@ void refuse_cell(const std::string& path, const CsvCell& cell, const std::string
     shown += printable ? std::string(1, character)
                        : fmt::format("\\x{:02X}", static_cast<unsigned char>(character));
   }
-  core::fail<DataError>("'{}', row {}, cell {} ('{}{}'): {}", path, cell.row, cell.column, shown,
-                        cell.text.size() > kMostShown ? "..." : "", cause);
+  support::fail<DataError>("'{}', row {}, cell {} ('{}{}'): {}", path, cell.row, cell.column, shown,
+                           cell.text.size() > kMostShown ? "..." : "", cause);
 }
 
 }  // namespace millrace::planning

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "core/text.hpp"
 #include "plan/schedule.hpp"
 #include "plan/schedule_check.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "core/text.hpp"
 #include "plan/schedule_check.hpp"
 #include "plan/schedule_csv.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -150,8 +150,8 @@ class ScheduleReader {
   /// `bytes` are read again to show the cell of a fault.
   Schedule finish(std::string_view bytes) {
     if (schedule_.devices.empty()) {
-      core::fail<DataError>("'{}' has no actions; write a row for each device, like 0F0,0B0",
-                            path_);
+      support::fail<DataError>("'{}' has no actions; write a row for each device, like 0F0,0B0",
+                               path_);
     }
     require_actions_in_row();
     const std::optional<ScheduleFault> fault = find_fault(schedule_);
@@ -164,7 +164,7 @@ class ScheduleReader {
         refuse_cell(path_, cell, fault->cause);
       }
     });
-    core::fail<DataError>("'{}': {}", path_, fault->cause);
+    support::fail<DataError>("'{}': {}", path_, fault->cause);
   }
 
  private:

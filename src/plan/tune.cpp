@@ -3,10 +3,10 @@
 
 #include <millrace/planner.hpp>
 
-#include "core/text.hpp"
 #include "plan/profile.hpp"
 #include "plan/request.hpp"
 #include "plan/tuning.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -19,17 +19,10 @@ constexpr std::int64_t kMostRefinedVisits = 8192;
 /// A plan that is later in the list of candidates, and so more intricate, must gain this much.
 constexpr double kWorthwhileGain = 0.005;
 
-std::int64_t most_micro_batches(const nn::Network& network, const PlanOptions& options) {
-  std::int64_t fewest_rows = 1;
-  for (const int layer : network.indices(nn::NodeKind::layer)) {
-    fewest_rows = std::max(fewest_rows, network.nodes[layer].signature().fewest_rows);
-  }
-  return std::max<std::int64_t>(1, options.batch / std::max(options.replicas, 1) / fewest_rows);
-}
-
 /// 1, 2, 3, 4, 6, 8, 12, ..., and the numbers that divide a replica's rows evenly.
 std::set<std::int64_t> micro_batch_counts(const nn::Network& network, const PlanOptions& options) {
-  const std::int64_t most = std::min<std::int64_t>(most_micro_batches(network, options), 1 << 16);
+  const std::int64_t most =
+      std::min<std::int64_t>(planning::most_micro_batches(network, options), 1 << 16);
   std::set<std::int64_t> counts{most};
   for (std::int64_t power = 1; power <= most; power *= 2) {
     counts.insert({power, std::min(most, power + power / 2)});
@@ -131,11 +124,10 @@ class Search {
     const Candidate& smallest = *std::min_element(
         candidates_.begin(), candidates_.end(),
         [](const Candidate& a, const Candidate& b) { return a.device_bytes < b.device_bytes; });
-    core::fail<OutOfMemory>(
+    support::fail<OutOfMemory>(
         "no plan fits in {} per device: the smallest needs {}; raise the limit, or use more "
-        "devices, "
-        "more micro-batches or recomputation",
-        core::format_bytes(memory_limit_), core::format_bytes(smallest.device_bytes));
+        "devices, a smaller batch or recomputation",
+        support::format_bytes(memory_limit_), support::format_bytes(smallest.device_bytes));
   }
 
  private:
@@ -207,8 +199,8 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
     tune_options.memory_limit = limit_of_gpus(profile);
   }
   if (tune_options.memory_limit < 0) {
-    core::fail("the memory limit is {} bytes; give a positive one, or 0 for none",
-               tune_options.memory_limit);
+    support::fail("the memory limit is {} bytes; give a positive one, or 0 for none",
+                  tune_options.memory_limit);
   }
   Search search(model, profile, options, tune_options.memory_limit);
   search.explore(options, tune_options);
@@ -224,7 +216,8 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
   if (chosen.device_count() > 1) {
     tuning.one_device = unpipelined(model, chosen.options(), 1, profile, tune_options.memory_limit);
   }
-  if (chosen.options().stages > 1) {
+  if (chosen.options().stages > 1 &&
+      options.batch / chosen.device_count() >= micro_batch_floor(model, options)) {
     tuning.plain_replicas = unpipelined(model, chosen.options(), chosen.device_count(), profile,
                                         tune_options.memory_limit);
   }
@@ -233,8 +226,8 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
     tuning.reasons.push_back(
         fmt::format("A device may hold {}, which leaves {} of each GPU for the driver, the "
                     "libraries and graphs.",
-                    core::format_bytes(tune_options.memory_limit),
-                    core::format_bytes(planning::kReservedGpuBytes)));
+                    support::format_bytes(tune_options.memory_limit),
+                    support::format_bytes(planning::kReservedGpuBytes)));
   }
   return tuning;
 }
@@ -256,8 +249,8 @@ std::vector<std::int64_t> rows_to_profile(const Model& model, const PlanOptions&
   // gains nothing from one micro-batch, so that size is left to extrapolation.
   const planning::Request whole = planning::resolve_request(network, with_count(options, 1));
   const std::int64_t share = whole.rows[0][0].count;
-  const std::int64_t most =
-      std::min(most_micro_batches(network, options), kMicroBatchesPerDevice * whole.options.stages);
+  const std::int64_t most = std::min(planning::most_micro_batches(network, options),
+                                     kMicroBatchesPerDevice * whole.options.stages);
   for (std::int64_t count = whole.options.stages > 1 ? 2 : 1; count < most; count *= 2) {
     sizes.insert((share + count - 1) / count);
   }

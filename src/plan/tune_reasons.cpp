@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "plan/program.hpp"
 #include "plan/tuning.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -17,7 +17,7 @@ std::string cut_reason(const Prediction& best) {
       [](const Breakdown& a, const Breakdown& b) { return a.busy() < b.busy(); });
   return fmt::format(
       "Cut before {}: the busiest device then computes for {} and the idlest for {}.",
-      core::join(best.plan.options().split_before, 8), milliseconds(busiest->busy()),
+      support::join(best.plan.options().split_before, 8), milliseconds(busiest->busy()),
       milliseconds(idlest->busy()));
 }
 
@@ -73,8 +73,9 @@ void compare(const Tuning& tuning, const std::optional<Candidate>& other, const 
     reasons.push_back(fmt::format(
         "{} would be faster: {} against {}{}.", name, milliseconds(other->step_seconds),
         milliseconds(own),
-        other->fits ? ""
-                    : ", but it needs " + core::format_bytes(other->device_bytes) + " per device"));
+        other->fits
+            ? ""
+            : ", but it needs " + support::format_bytes(other->device_bytes) + " per device"));
   }
 }
 
@@ -105,8 +106,8 @@ std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
   if (const Candidate& first = tuning.candidates.front(); !first.fits) {
     reasons.push_back(fmt::format("A step of {} would need {} per device, past the limit of {}.",
                                   milliseconds(first.step_seconds),
-                                  core::format_bytes(first.device_bytes),
-                                  core::format_bytes(open.memory_limit)));
+                                  support::format_bytes(first.device_bytes),
+                                  support::format_bytes(open.memory_limit)));
   }
   compare(tuning, tuning.one_device, "One device", reasons);
   compare(tuning, tuning.plain_replicas,

@@ -3,8 +3,8 @@
 #include <set>
 #include <tuple>
 
-#include "core/text.hpp"
 #include "plan/verify.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {

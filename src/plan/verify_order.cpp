@@ -6,8 +6,8 @@
 #include <map>
 #include <memory>
 
-#include "core/text.hpp"
 #include "plan/verify.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {

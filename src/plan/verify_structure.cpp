@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "plan/verify.hpp"
+#include "support/text.hpp"
 
 namespace millrace::planning {
 namespace {
@@ -91,7 +91,7 @@ std::vector<RecordPlace> find_records(const Program& program) {
 
 void reject(const Program& program, SegmentKind segment, const Command& command,
             const std::string& fault) {
-  core::fail<Error>(
+  support::fail<Error>(
       "the verifier refused the program: in the {} segment, '{}' on device {} {}. This is a fault "
       "in "
       "Millrace; please report the model and the plan's options",

@@ -1,9 +1,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/text.hpp"
+#include "plan/program.hpp"
+#include "plan/request.hpp"
 #include "report/tables.hpp"
 #include "report/words.hpp"
+#include "support/printable.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace report {
@@ -58,7 +61,7 @@ void find_imbalance(const Study& study, const Timeline& step, Findings& found) {
     const Prediction& best = study.alternatives->best;
     if (best.plan.options().split_before != study.plan.options().split_before) {
       gain = predicted_gain(study, best.timeline.step_seconds);
-      cut = core::join(best.plan.options().split_before);
+      cut = support::join(best.plan.options().split_before);
     }
   }
   const bool better_cut = gain >= kNotableShare;
@@ -83,6 +86,20 @@ void find_imbalance(const Study& study, const Timeline& step, Findings& found) {
   }
 }
 
+/// "more micro-batches", with the batch that this takes if batch norm would be left too few rows.
+std::string more_micro_batches(const Study& study) {
+  const PlanOptions& options = study.plan.options();
+  const nn::Network& network = study.plan.program().network;
+  const int count = study.plan.schedule().micro_batches;
+  if (planning::row_floor(network, options) == 1 ||
+      count < planning::most_micro_batches(network, options)) {
+    return "more micro-batches";
+  }
+  const int wanted = std::max(2 * count, planning::kDefaultMicroBatchesPerDevice * options.stages);
+  return fmt::format("a batch of {} in {} micro-batches (batch norm needs {} rows in each)",
+                     kBatchNormRows * wanted * options.replicas, wanted, kBatchNormRows);
+}
+
 /// Leaves out what the step already does, and what a sweep has found to be slower.
 std::string ramp_remedy(const Study& study, const Timeline& step) {
   const bool splits = std::any_of(step.spans.begin(), step.spans.end(), [](const Span& span) {
@@ -91,7 +108,7 @@ std::string ramp_remedy(const Study& study, const Timeline& step) {
   const bool tried_more = std::any_of(study.sweep.begin(), study.sweep.end(), [&](const auto& run) {
     return run.measured_seconds && run.micro_batch_size < study.plan.micro_batch_rows()[0];
   });
-  return fmt::format("use {}{}", tried_more ? "a larger batch" : "more micro-batches",
+  return fmt::format("use {}{}", tried_more ? "a larger batch" : more_micro_batches(study),
                      splits ? "" : ", or the zb-h1 schedule");
 }
 
@@ -110,8 +127,8 @@ void find_bubble(const Study& study, const Timeline& step, Findings& found) {
   const std::string idle =
       fmt::format("even the busiest device idles for {} of the step", rounded_percent(share));
   if (micro_batches == 1) {
-    found.push_back({share, "With one micro-batch the stages take turns, and " + idle +
-                                "; divide the batch into micro-batches."});
+    found.push_back({share, "With one micro-batch the stages take turns, and " + idle + "; use " +
+                                more_micro_batches(study) + "."});
   } else if (!options.custom_schedule && options.schedule == "sequential") {
     found.push_back(
         {share, "The sequential schedule runs one stage at a time, and " + idle + "; use 1f1b."});
@@ -126,12 +143,13 @@ void find_bubble(const Study& study, const Timeline& step, Findings& found) {
 std::string transfer_remedy(const Study& study, const Timeline& step) {
   for (const LedgerEntry& entry : ledger_entries(step)) {
     if (study.has_model && entry.activity != Activity::all_reduce) {
-      return fmt::format(
-          ", above all for '{}' ({} from {} to {}); {}", entry.name,
-          core::format_bytes(entry.bytes), place_text(entry.from), place_text(entry.to),
-          entry.activity == Activity::transfer
-              ? "cut where the tensors are smaller, or use a faster link"
-              : "store the inputs as bytes, or use more micro-batches so that uploads overlap");
+      return fmt::format(", above all for '{}' ({} from {} to {}); {}", entry.name,
+                         support::format_bytes(entry.bytes), place_text(entry.from),
+                         place_text(entry.to),
+                         entry.activity == Activity::transfer
+                             ? "cut where the tensors are smaller, or use a faster link"
+                             : "store the inputs as bytes, or use " + more_micro_batches(study) +
+                                   " so that uploads overlap");
     }
   }
   return "; use a faster link";
@@ -175,7 +193,7 @@ void find_simpler_plans(const Study& study, Findings& found) {
            fmt::format("{} predicted to be faster, at {} a step against {}, if {} fit a device.",
                        subject, seconds_text(plan->step_seconds),
                        seconds_text(study.predicted->step_seconds),
-                       core::format_bytes(plan->device_bytes))});
+                       support::format_bytes(plan->device_bytes))});
     }
   };
   if (fastest_run(study.sweep, RunKind::one_device) == nullptr) {
@@ -204,6 +222,18 @@ void find_best_run(const Study& study, Findings& found) {
                           : fmt::format(", but one device is {:.2f}x as fast", 1 / speed_up);
   }
   found.push_back({3, text + "."});
+  if (best->starves_batch_norm) {
+    const SweepRun* sound = best_for_training(study.sweep);
+    found.push_back(
+        {2.5, fmt::format("That size leaves batch norm fewer than {} rows, from which it learns "
+                          "worse. {}.",
+                          kBatchNormRows,
+                          sound == nullptr
+                              ? std::string("No size in this sweep keeps them")
+                              : fmt::format("The fastest that keeps them is {} ({}), at {} a step",
+                                            sound->micro_batch_size, series_text(*sound),
+                                            seconds_text(*sound->measured_seconds)))});
+  }
 }
 
 void find_doubts(const Study& study, Findings& found) {
@@ -255,7 +285,7 @@ std::vector<std::string> findings(const Study& study) {
   std::vector<std::string> sentences;
   sentences.reserve(found.size());
   for (const report::Finding& finding : found) {
-    sentences.push_back(report::printable(finding.text));
+    sentences.push_back(support::printable(finding.text));
   }
   return sentences;
 }

@@ -1,9 +1,11 @@
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "report/html.hpp"
 #include "report/tables.hpp"
 #include "report/words.hpp"
+#include "support/file.hpp"
+#include "support/printable.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace report {
@@ -105,7 +107,7 @@ std::string figures_html(const Study& study, const Timeline& step) {
   if (study.has_model && step.step_seconds > 0) {
     const double rate = static_cast<double>(study.plan.options().batch) / step.step_seconds;
     add("samples a second", fmt::format("{:.{}f}", rate, rate < 100 ? 1 : 0));
-    add("fullest device", core::format_bytes(fullest_device(study.plan)));
+    add("fullest device", support::format_bytes(fullest_device(study.plan)));
   }
   return "<dl class='figures'>" + text + "</dl>\n";
 }
@@ -168,9 +170,9 @@ std::string memory_html(const Plan& plan) {
                                      memory.activations, memory.workspace}) {
       const auto& [style, name] = legend[segments.size()];
       segments.push_back({style, static_cast<double>(bytes) / fullest, name});
-      row.push_back(core::format_bytes(bytes));
+      row.push_back(support::format_bytes(bytes));
     }
-    row.push_back(core::format_bytes(memory.total()));
+    row.push_back(support::format_bytes(memory.total()));
     bars.push_back(bar_html(segments));
   }
   return fmt::format("<h2>Memory{}</h2>\n", plan.options().replicas > 1 ? " of a replica" : "") +
@@ -186,7 +188,7 @@ std::string stages_html(const Plan& plan) {
                           stage.last_layer, std::to_string(stage.device),
                           std::to_string(stage.parameters),
                           fmt::format("{:.1f}", stage.flops_per_row / 1e6),
-                          core::format_bytes(static_cast<std::int64_t>(stage.bytes_per_row)),
+                          support::format_bytes(static_cast<std::int64_t>(stage.bytes_per_row)),
                           std::to_string(stage.slots)});
   }
   return "<h2>The cut</h2>\n" + table_html(table);
@@ -239,7 +241,7 @@ std::string page_html(const Study& study) {
 
 std::string escaped(std::string_view text) {
   std::string result;
-  for (const char byte : printable(text)) {
+  for (const char byte : support::printable(text)) {
     if (std::string_view("&<>\"'").find(byte) == std::string_view::npos) {
       result += byte;
     } else {
@@ -252,7 +254,7 @@ std::string escaped(std::string_view text) {
 }  // namespace report
 
 void write_report(const std::string& path, const Study& study) {
-  report::replace_file(path, report::page_html(study));
+  support::replace_file(path, report::page_html(study));
 }
 
 }  // namespace millrace

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <set>
 
-#include "core/text.hpp"
 #include "report/html.hpp"
 #include "report/words.hpp"
+#include "support/text.hpp"
 
 namespace millrace::report {
 namespace {

@@ -4,8 +4,8 @@
 #include <map>
 #include <tuple>
 
-#include "core/text.hpp"
 #include "report/words.hpp"
+#include "support/text.hpp"
 
 namespace millrace::report {
 namespace {
@@ -101,12 +101,12 @@ Table ledger_table(const Timeline& timeline, std::size_t most_rows) {
     table.rows.push_back(
         {entry.name, place_text(entry.from),
          entry.activity == Activity::all_reduce ? "all replicas" : place_text(entry.to),
-         std::to_string(entry.count), core::format_bytes(entry.bytes), seconds_text(entry.seconds),
-         exposure_text(entry)});
+         std::to_string(entry.count), support::format_bytes(entry.bytes),
+         seconds_text(entry.seconds), exposure_text(entry)});
   }
   if (entries.size() > most_rows) {
     table.notes.push_back(fmt::format(
-        "{} more move {}, {}.", entries.size() - most_rows, core::format_bytes(rest.bytes),
+        "{} more move {}, {}.", entries.size() - most_rows, support::format_bytes(rest.bytes),
         rest.exposed > 0 ? "exposed for " + seconds_text(rest.exposed) : "all hidden"));
   }
   return table;
@@ -137,3 +137,14 @@ Table sweep_table(const std::vector<SweepRun>& runs) {
 }
 
 }  // namespace millrace::report
+
+const millrace::SweepRun* millrace::best_for_training(const std::vector<SweepRun>& runs) {
+  const SweepRun* best = nullptr;
+  for (const SweepRun& run : runs) {
+    if (run.kind != RunKind::one_device && run.measured_seconds && !run.starves_batch_norm &&
+        (best == nullptr || run.measured_seconds < best->measured_seconds)) {
+      best = &run;
+    }
+  }
+  return best;
+}

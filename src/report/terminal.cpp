@@ -6,6 +6,7 @@
 
 #include "report/tables.hpp"
 #include "report/words.hpp"
+#include "support/printable.hpp"
 
 namespace millrace {
 namespace report {
@@ -113,7 +114,7 @@ std::string plain_table(Table table) {
   std::vector<std::int64_t> widths(table.rows[0].size());
   for (std::vector<std::string>& row : table.rows) {
     for (std::size_t column = 0; column < row.size(); ++column) {
-      row[column] = printable(row[column]);
+      row[column] = support::printable(row[column]);
       widths[column] = std::max(widths[column], characters_in(row[column]));
     }
   }
@@ -127,7 +128,7 @@ std::string plain_table(Table table) {
     text += '\n';
   }
   for (const std::string& note : table.notes) {
-    text += printable(note) + "\n";
+    text += support::printable(note) + "\n";
   }
   return text;
 }

@@ -4,8 +4,10 @@
 
 #include <millrace/report.hpp>
 
-#include "core/text.hpp"
 #include "report/words.hpp"
+#include "support/file.hpp"
+#include "support/printable.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace report {
@@ -19,7 +21,7 @@ constexpr double kLongestTraceSeconds = 1e9;
 
 std::string json_string(std::string_view text) {
   std::string result = "\"";
-  for (const char byte : printable(text)) {
+  for (const char byte : support::printable(text)) {
     if (byte == '"' || byte == '\\') {
       result += '\\';
     }
@@ -92,7 +94,8 @@ class TraceWriter {
   /// Transfers that are pure latencies overlap on one stream, which then gets more tracks.
   Slice place(int process, const std::string& stream, double begin, double end) {
     if (!(end - origin_ < kLongestTraceSeconds)) {
-      core::fail("a trace cannot hold times above {} s; use a larger unit", kLongestTraceSeconds);
+      support::fail("a trace cannot hold times above {} s; use a larger unit",
+                    kLongestTraceSeconds);
     }
     const std::int64_t first = std::llround((begin - origin_) * 1e9);
     std::vector<Track>& tracks = tracks_[{process, stream}];
@@ -186,7 +189,7 @@ void write_trace(const std::string& path, const std::vector<Timeline>& steps,
   for (const Timeline& step : steps) {
     writer.add_step(step);
   }
-  report::replace_file(path, writer.json());
+  support::replace_file(path, writer.json());
 }
 
 }  // namespace millrace

@@ -10,9 +10,6 @@
 
 namespace millrace::report {
 
-/// Valid UTF-8, with U+FFFD for each byte that is not and for each control character.
-std::string printable(std::string_view text);
-
 /// "12.3 ms".
 std::string seconds_text(double seconds);
 /// "12.3%".
@@ -50,8 +47,5 @@ inline constexpr int kMostDevicesShown = 32;
 int devices_shown(const Timeline& timeline);
 /// Says how many were left out, or is empty.
 std::string devices_left_out(const Timeline& timeline);
-
-/// Replaces the file atomically.
-void replace_file(const std::string& path, std::string_view contents);
 
 }  // namespace millrace::report

@@ -1,7 +1,8 @@
 #include "runtime/agreement.hpp"
 
-#include "core/text.hpp"
+#include "core/digest.hpp"
 #include "runtime/machine.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace runtime {
@@ -12,7 +13,7 @@ std::string model_fact(const nn::Network& network) {
   std::int64_t parameters = 0;
   for (const nn::Node& node : network.nodes) {
     digest.add(fmt::format("{} {} {} {}", node.name, to_string(node.shape()),
-                           core::join(node.absorbed), node.loss_weight));
+                           support::join(node.absorbed), node.loss_weight));
     digest.add(std::as_bytes(std::span(node.inputs)));
     if (const auto* input = std::get_if<InputOptions>(&node.recipe)) {
       digest.add(to_string(input->dtype));
@@ -60,13 +61,13 @@ std::string groups_fact(const std::vector<ParameterGroup>& groups) {
   facts.reserve(groups.size());
   for (const ParameterGroup& group : groups) {
     facts.push_back(fmt::format(
-        "{}: {}", core::join(group.names, group.names.size()),
+        "{}: {}", support::join(group.names, group.names.size()),
         group.frozen ? "frozen"
                      : fmt::format("lr x {}, weight decay {}", group.lr_scale,
                                    group.weight_decay ? fmt::format("{}", *group.weight_decay)
                                                       : "unchanged")));
   }
-  return fmt::format("[{}]", core::join(facts, facts.size()));
+  return fmt::format("[{}]", support::join(facts, facts.size()));
 }
 
 std::string rate_fact(const RateSchedule& schedule) {
@@ -89,7 +90,8 @@ const planning::Program& agreed(const planning::Program& program, const Devices&
       {{"the model", model_fact(program.network)},
        {"the replicas", std::to_string(plan.replicas)},
        {"the batch", std::to_string(plan.batch)},
-       {"the cuts", fmt::format("[{}]", core::join(plan.split_before, plan.split_before.size()))},
+       {"the cuts",
+        fmt::format("[{}]", support::join(plan.split_before, plan.split_before.size()))},
        {"the micro-batches", std::to_string(program.rows[0].size())},
        {"the schedule", plan.schedule},
        {"the precision", to_string(plan.precision)},
@@ -103,7 +105,8 @@ const planning::Program& agreed(const planning::Program& program, const Devices&
   // Apart, because most of the differences above would also show here.
   options.processes.require_same({{"the plan", commands_fact(program)}});
   if (plan.inference_only) {
-    core::fail("rank 0 alone evaluates, so a plan for inference needs no other; use one process");
+    support::fail(
+        "rank 0 alone evaluates, so a plan for inference needs no other; use one process");
   }
   return program;
 }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/text.hpp"
 #include "runtime/batch.hpp"
 #include "runtime/pass_rig.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -68,7 +68,7 @@ const std::string& output_read_by(const nn::Network& network, const nn::Node& lo
       return output.name;
     }
   }
-  core::fail(
+  support::fail(
       "a loss reads '{}', which is no output, so the members' predictions for it cannot be "
       "averaged; name it with Model::output",
       network.nodes[loss.inputs[0]].name);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -15,21 +15,21 @@ const TensorView& checked_field(const Batch& batch, const Field& field) {
     for (const auto& entry : batch) {
       names.push_back(entry.first);
     }
-    core::fail<DataError>("the batch has no '{}' (it has: {}); add that field", field.name,
-                          core::join(names));
+    support::fail<DataError>("the batch has no '{}' (it has: {}); add that field", field.name,
+                             support::join(names));
   }
   const TensorView& view = found->second;
   if (view.dtype != field.dtype || view.shape.empty() || view.shape[0] < 0 ||
       !std::equal(view.shape.begin() + 1, view.shape.end(), field.shape.begin(),
                   field.shape.end())) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "'{}' is {} of shape {}, but the model takes rows of {} and shape {}; convert the data or "
         "build the model for it (images are rows x height x width x channels)",
         field.name, to_string(view.dtype), to_string(view.shape), to_string(field.dtype),
         to_string(field.shape));
   }
   if (view.data == nullptr && view.shape[0] > 0) {
-    core::fail<DataError>("'{}' points to no memory; set its data", field.name);
+    support::fail<DataError>("'{}' points to no memory; set its data", field.name);
   }
   return view;
 }
@@ -41,7 +41,7 @@ void check_labels(const std::string& name, const TensorView& view, const nn::Sig
     std::memcpy(&label, static_cast<const std::byte*>(view.data) + i * sizeof(label),
                 sizeof(label));
     if (label < loss.least_label || label >= loss.classes) {
-      core::fail<DataError>(
+      support::fail<DataError>(
           "row {} of '{}' holds the label {}, outside the model's classes {} to {}; correct the "
           "label or give the model more classes",
           i / (count / view.shape[0]), name, label, loss.least_label, loss.classes - 1);
@@ -72,8 +72,8 @@ std::int64_t check_batch(const Machine& machine, const Batch& batch, bool with_t
         machine.first_device().check_residence(node.name, view);
       }
       if (first != nullptr && own != rows) {
-        core::fail<DataError>("'{}' has {} rows but '{}' has {}; give each field the same rows",
-                              node.name, own, first->name, rows);
+        support::fail<DataError>("'{}' has {} rows but '{}' has {}; give each field the same rows",
+                                 node.name, own, first->name, rows);
       }
       first = &node.field;
       rows = own;

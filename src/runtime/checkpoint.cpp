@@ -2,9 +2,9 @@
 
 #include <millrace/ensemble.hpp>
 
-#include "core/text.hpp"
 #include "runtime/checkpoint_file.hpp"
 #include "runtime/engine.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -116,15 +116,15 @@ void require_file_fits(const Trainees& trainees, const CheckpointFile& file,
   };
   try {
     if (file.ensemble != trainees.ensemble || file.models.size() != trainees.engines.size()) {
-      core::fail<DataError>("it holds {0}, not {1}; train {0}",
-                            describe(file.ensemble, file.models.size()),
-                            describe(trainees.ensemble, trainees.engines.size()));
+      support::fail<DataError>("it holds {0}, not {1}; train {0}",
+                               describe(file.ensemble, file.models.size()),
+                               describe(trainees.ensemble, trainees.engines.size()));
     }
     for (std::size_t member = 0; member < file.models.size(); ++member) {
       trainees.engines[member]->require_restorable(file.models[member]);
     }
   } catch (const DataError& error) {
-    core::fail<DataError>("cannot resume from '{}': {}", path, error.what());
+    support::fail<DataError>("cannot resume from '{}': {}", path, error.what());
   }
 }
 
@@ -139,7 +139,7 @@ void warn_of_changed_settings(const runtime::Engine& engine, const TrainingState
   if (!changes.empty() && options.on_warning) {
     options.on_warning(
         fmt::format("'{}' sets {}; to keep the trainer's, set ResumeOptions::keep_settings", path,
-                    core::join(changes)));
+                    support::join(changes)));
   }
 }
 

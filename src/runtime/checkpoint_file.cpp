@@ -5,10 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include <nlohmann/json.hpp>
-
-#include "core/text.hpp"
 #include "nn/optimizer.hpp"
+#include "support/json.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -20,6 +19,7 @@ constexpr const char* kOwnKeys = "millrace.checkpoint.";
 constexpr const char* kVersionKey = "millrace.checkpoint.version";
 constexpr const char* kChecksumKey = "millrace.checkpoint.crc32";
 constexpr const char* kStateKey = "millrace.checkpoint.state";
+constexpr const char* kParameterStepsKey = "parameter_steps";
 constexpr const char* kMomentPrefix = "optimizer/";
 constexpr const char* kExtraPrefix = "extra/";
 /// Leaves room to count on without overflow.
@@ -86,7 +86,7 @@ StateJson settings_json(const TrainingState& state) {
 std::int64_t counter_in(const StateJson& json, const char* key) {
   const StateJson& value = json.at(key);
   if (!value.is_number_unsigned() || value.get<std::uint64_t>() > kLargestCounter) {
-    core::fail("its '{}' is not a count", key);
+    support::fail("its '{}' is not a count", key);
   }
   return value.get<std::int64_t>();
 }
@@ -99,7 +99,7 @@ Optimizer optimizer_in(const StateJson& json) {
       return optimizer;
     }
   }
-  core::fail("its optimizer is unknown");
+  support::fail("its optimizer is unknown");
 }
 
 TrainingState state_in(const StateJson& json) {
@@ -108,7 +108,7 @@ TrainingState state_in(const StateJson& json) {
                       .optimizer = optimizer_in(json),
                       .clip_grad_norm = json.at("clip_grad_norm").get<double>()};
   if (!json.at("seed").is_number_unsigned() || state.clip_grad_norm < 0) {
-    core::fail("its seed or its clipping norm is out of range");
+    support::fail("its seed or its clipping norm is out of range");
   }
   json.at("seed").get_to(state.seed);
   if (const StateJson& cosine = json.at("cosine"); !cosine.is_null()) {
@@ -138,9 +138,27 @@ TensorMap take_tensors(TensorMap& from, const std::string& prefix) {
   return taken;
 }
 
+/// Files without `parameter_steps` still show which parameters were frozen throughout.
+std::map<std::string, std::int64_t> parameter_steps_in(const StateJson& model,
+                                                       const TrainingState& state) {
+  std::map<std::string, std::int64_t> steps;
+  if (const auto listed = model.find(kParameterStepsKey); listed != model.end()) {
+    for (const auto& entry : listed->items()) {
+      steps[entry.key()] = std::min(counter_in(*listed, entry.key().c_str()), state.steps);
+    }
+  } else if (state.moments.size() == 2) {
+    for (const auto& [name, squares] : state.moments.back()) {
+      const std::span<const std::byte> bytes = squares.bytes();
+      if (std::count(bytes.begin(), bytes.end(), std::byte{0}) == std::ssize(bytes)) {
+        steps[name] = 0;
+      }
+    }
+  }
+  return steps;
+}
+
 /// Throws InvalidArgument and the JSON library's errors.
-CheckpointFile parse_checkpoint(Safetensors& contents) {
-  const StateJson json = StateJson::parse(contents.metadata[kStateKey]);
+CheckpointFile parse_checkpoint(const StateJson& json, Safetensors& contents) {
   CheckpointFile file{.ensemble = json.at("ensemble").get<bool>(),
                       .checksum = contents.metadata[kChecksumKey]};
   file.caller.position = {counter_in(json, "epoch"), counter_in(json, "row")};
@@ -153,10 +171,11 @@ CheckpointFile parse_checkpoint(Safetensors& contents) {
           take_tensors(contents.tensors, fmt::format("{}{}{}/", prefix, kMomentPrefix, moment)));
     }
     state.weights = take_tensors(contents.tensors, prefix);
+    state.parameter_steps = parameter_steps_in(model, state);
   }
   if (file.models.empty() || (!file.ensemble && file.models.size() > 1) ||
       !contents.tensors.empty()) {
-    core::fail("its list of models does not match its tensors");
+    support::fail("its list of models does not match its tensors");
   }
   std::erase_if(contents.metadata,
                 [](const auto& entry) { return entry.first.starts_with(kOwnKeys); });
@@ -178,11 +197,12 @@ bool is_checkpoint(const Safetensors& contents) {
 Safetensors encode_checkpoint(CheckpointFile file) {
   const LoaderPosition& position = file.caller.position;
   if (has_own_key(file.caller.metadata)) {
-    core::fail("metadata keys that start with '{}' are the format's own; rename them", kOwnKeys);
+    support::fail("metadata keys that start with '{}' are the format's own; rename them", kOwnKeys);
   }
   if (std::min(position.epoch, position.row) < 0 ||
       std::max(position.epoch, position.row) > kLargestCounter) {
-    core::fail("row {} of epoch {} is no position; give a loader's", position.row, position.epoch);
+    support::fail("row {} of epoch {} is no position; give a loader's", position.row,
+                  position.epoch);
   }
   Safetensors contents{.metadata = std::move(file.caller.metadata)};
   put_tensors(file.caller.extra, kExtraPrefix, contents.tensors);
@@ -195,9 +215,11 @@ Safetensors encode_checkpoint(CheckpointFile file) {
     StateJson& model = json["models"][member] = settings_json(state);
     model["steps"] = state.steps;
     model["rows_drawn"] = state.rows_drawn;
+    model[kParameterStepsKey] = state.parameter_steps;
     for (const char* reserved : {kMomentPrefix, kExtraPrefix}) {
       if (!take_tensors(state.weights, reserved).empty()) {
-        core::fail("names that start with '{}' are the format's own; rename the layer", reserved);
+        support::fail("names that start with '{}' are the format's own; rename the layer",
+                      reserved);
       }
     }
     const std::string prefix = member_prefix(file, member);
@@ -216,14 +238,14 @@ Safetensors encode_checkpoint(CheckpointFile file) {
 
 CheckpointFile decode_checkpoint(Safetensors contents, const std::string& path) {
   if (!is_checkpoint(contents)) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "'{}' is not a checkpoint: it has no optimizer state or step; start a new run from it with "
         "--weights or load_weights",
         path);
   }
   const auto version = contents.metadata.find(kVersionKey);
   if (version != contents.metadata.end() && version->second != kCheckpointVersion) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "'{}' is a checkpoint of version {}, and this release reads version {}; upgrade millrace",
         path, version->second, kCheckpointVersion);
   }
@@ -236,9 +258,10 @@ CheckpointFile decode_checkpoint(Safetensors contents, const std::string& path) 
     throw damaged("its checksum does not match its contents");
   }
   try {
-    return parse_checkpoint(contents);
-  } catch (const StateJson::exception& error) {
-    throw damaged(error.what());
+    CheckpointFile file;
+    support::read_json(contents.metadata[kStateKey],
+                       [&](const StateJson& json) { file = parse_checkpoint(json, contents); });
+    return file;
   } catch (const InvalidArgument& error) {
     throw damaged(error.what());
   }

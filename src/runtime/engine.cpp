@@ -3,13 +3,13 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/text.hpp"
 #include "nn/optimizer.hpp"
 #include "nn/parameter_groups.hpp"
 #include "nn/state.hpp"
 #include "runtime/agreement.hpp"
 #include "runtime/evaluation.hpp"
 #include "runtime/weights.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -21,7 +21,7 @@ using planning::SegmentKind;
 void require_max_norm(double max_norm, bool may_be_zero) {
   const bool valid = max_norm > 0 || (may_be_zero && max_norm == 0);
   if (!valid) {
-    core::fail("the gradient norm cannot be clipped to {}; use a value above 0", max_norm);
+    support::fail("the gradient norm cannot be clipped to {}; use a value above 0", max_norm);
   }
 }
 
@@ -31,7 +31,7 @@ const Optimizer& checked_optimizer(const Optimizer& optimizer, const TrainerOpti
   nn::require_valid(optimizer, options.rate_schedule);
   require_max_norm(options.clip_grad_norm, true);
   if (!planned.inference_only && state_count(optimizer) > planned.optimizer_states) {
-    core::fail(
+    support::fail(
         "the optimizer keeps {} values per parameter but the plan has room for {}; set "
         "PlanOptions::optimizer_states to state_count(optimizer)",
         state_count(optimizer), planned.optimizer_states);
@@ -103,14 +103,14 @@ Engine::Engine(Plan plan, const Devices& devices, const Optimizer& optimizer,
 
 void Engine::require_training(const char* call) const {
   if (program_.options.inference_only) {
-    core::fail("{} needs a plan for training; plan without inference_only", call);
+    support::fail("{} needs a plan for training; plan without inference_only", call);
   }
 }
 
 void Engine::require_gradients(const char* call) const {
   require_training(call);
   if (accumulated_.rows == 0) {
-    core::fail("{} found no gradients since the last update; call forward_backward first", call);
+    support::fail("{} found no gradients since the last update; call forward_backward first", call);
   }
 }
 
@@ -131,13 +131,13 @@ void Engine::require_batch(const Batch& batch) const {
   require_training("forward_backward");
   const std::int64_t rows = check_batch(machine_, batch, true);
   if (machine_.spans_processes() && rows != machine_.portion().shard.rows) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "the batch has {} rows but this process trains on {} of the plan's {}; give it the rows "
         "that shard_of names",
         rows, machine_.portion().shard.rows, program_.options.batch);
   }
   if (!machine_.spans_processes() && rows != program_.options.batch) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "the batch has {} rows but the plan is for {}; drop leftover rows or plan for this size",
         rows, program_.options.batch);
   }
@@ -149,7 +149,7 @@ StepResult Engine::forward_backward(const Batch& batch, Accumulate accumulate, C
   }
   const std::int64_t rows = program_.options.batch;
   if (accumulated_.max_norm > 0) {
-    core::fail("forward_backward follows clip_grad_norm; call update first, or clip afterwards");
+    support::fail("forward_backward follows clip_grad_norm; call update first, or clip afterwards");
   }
   undo_reduction();
 
@@ -224,8 +224,8 @@ void Engine::update() {
   require_gradients("update");
   reduce();
   const std::int64_t step = steps_ + 1;
-  core::UpdateScalars scalars =
-      nn::update_scalars(optimizer_, accumulated_.outcome->learning_rate, step);
+  core::UpdateScalars scalars = nn::update_scalars(optimizer_, accumulated_.outcome->learning_rate,
+                                                   step, restored_.missed_steps);
   nn::apply_groups(program_.options.parameter_groups, accumulated_.outcome->learning_rate, scalars);
   scalars.gradient_scale = static_cast<float>(1 / static_cast<double>(accumulated_.rows));
   scalars.max_norm = static_cast<float>(accumulated_.max_norm);
@@ -245,8 +245,8 @@ void Engine::update() {
 
 Evaluation Engine::evaluate(const Batch& batch, bool with_targets) {
   if (machine_.portion().first_replica != 0) {
-    core::fail("rank {} lacks replica 0, whose running statistics count; evaluate on rank 0",
-               options_.processes.rank());
+    support::fail("rank {} lacks replica 0, whose running statistics count; evaluate on rank 0",
+                  options_.processes.rank());
   }
   return std::move(evaluate_on(std::array{&executor_}, program_, batch, with_targets).front());
 }
@@ -287,7 +287,7 @@ TensorMap Engine::gradients() {
 
 std::vector<Timeline> Engine::timelines() {
   if (!tracer_) {
-    core::fail("no steps were traced; set TrainerOptions::traced_steps to 1 or more");
+    support::fail("no steps were traced; set TrainerOptions::traced_steps to 1 or more");
   }
   executor_.synchronize();
   return tracer_->timelines(steps_);

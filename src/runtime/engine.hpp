@@ -76,6 +76,13 @@ class Engine {
     std::shared_ptr<Outcome> outcome;  ///< Of the latest batch.
   };
 
+  /// The counts of the latest checkpoint that was loaded.
+  struct Restored {
+    std::int64_t steps = 0;
+    std::map<std::string, std::int64_t> parameter_steps;  ///< As TrainingState's.
+    std::vector<std::int64_t> missed_steps{0};            ///< By each of the optimizer's cohorts.
+  };
+
   void require_training(const char* call) const;
   void require_gradients(const char* call) const;
   void reduce();
@@ -92,6 +99,7 @@ class Engine {
   Executor executor_;
 
   Accumulation accumulated_;
+  Restored restored_;
   std::int64_t steps_ = 0;
   std::uint64_t rows_drawn_ = 0;
   std::map<std::string, std::int64_t> counters_;  ///< num_batches_tracked, as last set.

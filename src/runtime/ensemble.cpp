@@ -1,10 +1,10 @@
 #include <millrace/ensemble.hpp>
 
-#include "core/text.hpp"
 #include "runtime/average.hpp"
 #include "runtime/batch_ring.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/evaluation.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -14,10 +14,10 @@ constexpr int kMaxMembers = 1024;
 
 void require_ensemble(const Plan& plan, const Devices& devices, int members) {
   if (members < 1 || members > kMaxMembers) {
-    core::fail("an ensemble cannot have {} members; give 1 to {}", members, kMaxMembers);
+    support::fail("an ensemble cannot have {} members; give 1 to {}", members, kMaxMembers);
   }
   if (devices.size() == 0 || devices.size() % plan.device_count() != 0) {
-    core::fail(
+    support::fail(
         "a member takes {0} devices but {1} were given; list a multiple of {0} (a name may repeat)",
         plan.device_count(), devices.size());
   }
@@ -30,7 +30,7 @@ Ensemble::Ensemble(const Plan& plan, const Devices& devices, int members,
   require_ensemble(plan, devices, members);
   const int width = plan.device_count();
   if (options.processes.size() > 1) {
-    core::fail("an ensemble trains in one process; start one, or train a member in each");
+    support::fail("an ensemble trains in one process; start one, or train a member in each");
   }
   TrainerOptions own = options;
   for (int index = 0; index < members; ++index, ++own.seed) {
@@ -41,7 +41,8 @@ Ensemble::Ensemble(const Plan& plan, const Devices& devices, int members,
     try {
       members_.emplace_back(plan, group, optimizer, own).engine_->executor().set_owner(owner);
     } catch (const OutOfMemory& error) {
-      core::fail<OutOfMemory>("{}{}{}", owner, error.what(), index > 0 ? ", or fewer members" : "");
+      support::fail<OutOfMemory>("{}{}{}", owner, error.what(),
+                                 index > 0 ? ", or fewer members" : "");
     }
   }
   if (!plan.options().inference_only) {
@@ -117,7 +118,7 @@ void Ensemble::synchronize() {
 
 Trainer& Ensemble::member(int index) {
   if (index < 0 || index >= size()) {
-    core::fail("there is no member {}; use 0 to {}", index, size() - 1);
+    support::fail("there is no member {}; use 0 to {}", index, size() - 1);
   }
   return members_[index];
 }

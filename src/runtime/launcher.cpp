@@ -5,8 +5,8 @@
 #include <set>
 #include <tuple>
 
-#include "core/text.hpp"
-#include "plan/lowering.hpp"
+#include "runtime/weights.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -85,14 +85,7 @@ void Launcher::reset_state() const {
        ++device) {
     machine_.zero(device, 0, program.layout_of(device).workspace);
   }
-  for (int stage = 0; !program.options.inference_only && stage < program.graph.stages(); ++stage) {
-    for (int replica = machine_.portion().first_replica; replica < machine_.portion().end_replica;
-         ++replica) {
-      const std::vector<core::Chunk> chunks = planning::chunk_table(program, stage, replica);
-      machine_.write(program.device_of(replica, stage), program.stages[stage].chunks,
-                     std::as_bytes(std::span(chunks)));
-    }
-  }
+  write_chunks(machine_, {});
 }
 
 /// A first launch may load code or set up a library, which blocks. That must happen neither in a

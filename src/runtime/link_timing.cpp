@@ -4,8 +4,8 @@
 #include <millrace/timeline.hpp>
 
 #include "core/device.hpp"
-#include "core/text.hpp"
 #include "runtime/median.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -21,7 +21,7 @@ core::Device& entry_of(const Devices& devices, int entry) {
 
 Link measure_link(const Devices& devices, int from, int to) {
   if (from == kHostDevice && to == kHostDevice) {
-    core::fail("both ends of the link are the host; name a device at one end or both");
+    support::fail("both ends of the link are the host; name a device at one end or both");
   }
   core::Device& source = entry_of(devices, from == kHostDevice ? to : from);
   core::Device& target = entry_of(devices, to == kHostDevice ? from : to);

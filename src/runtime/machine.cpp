@@ -5,8 +5,8 @@
 #include <set>
 #include <tuple>
 
-#include "core/text.hpp"
 #include "nn/custom.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -17,7 +17,7 @@ void require_suitable(const planning::Program& program, const Portion& portion,
                       const Devices& devices) {
   const int needed = portion.end_device - portion.first_device;
   if (devices.size() != needed) {
-    core::fail(
+    support::fail(
         "the plan needs {} devices{} ({} for each of {} replicas) but {} were given; list that "
         "many, repeating a name if stages are to share a device",
         needed, needed < program.device_count() ? " in each process" : "",
@@ -31,8 +31,8 @@ void require_suitable(const planning::Program& program, const Portion& portion,
 Portion::Portion(const planning::Program& program, const Processes& processes) {
   const int replicas = program.options.replicas;
   if (replicas % processes.size() != 0) {
-    core::fail("{0} processes cannot divide a plan's {1} replicas; plan for a multiple of {0}",
-               processes.size(), replicas);
+    support::fail("{0} processes cannot divide a plan's {1} replicas; plan for a multiple of {0}",
+                  processes.size(), replicas);
   }
   first_replica = replicas / processes.size() * processes.rank();
   end_replica = first_replica + replicas / processes.size();
@@ -94,14 +94,14 @@ void Machine::require_memory(std::int64_t host_bytes) const {
     const std::int64_t available = device(index).free_bytes();
     const std::int64_t reserved = device(index).traits().reserved_bytes;
     if (needed + reserved > available) {
-      core::fail<OutOfMemory>(
+      support::fail<OutOfMemory>(
           "the plan needs {} of memory on {} ({} of it for activations) but {} is free{}; use "
           "smaller micro-batches, a smaller batch, recomputation or more devices",
-          core::format_bytes(needed), on_host ? "the host" : device(index).info().name,
-          core::format_bytes(activations), core::format_bytes(available),
+          support::format_bytes(needed), on_host ? "the host" : device(index).info().name,
+          support::format_bytes(activations), support::format_bytes(available),
           on_host ? " within any cgroup limit"
                   : fmt::format(", of which {} must stay so for graphs and kernels",
-                                core::format_bytes(reserved)));
+                                support::format_bytes(reserved)));
     }
     if (on_host) {
       return;

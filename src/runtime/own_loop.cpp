@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "nn/optimizer.hpp"
 #include "nn/state.hpp"
 #include "runtime/engine.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace runtime {
@@ -34,7 +34,7 @@ ParameterView parameter_view(const Machine& machine, int replica, int index, std
 
 void require_gpus(const Machine& machine, const char* call) {
   if (machine.first_device().info().gpu < 0) {
-    core::fail(
+    support::fail(
         "{} orders GPUs, but this trainer runs on the CPU; wait on the host instead, with "
         "Trainer::synchronize or cudaEventSynchronize",
         call);
@@ -141,7 +141,7 @@ void Trainer::run_before(CUstream_st* stream) {
 void Trainer::run_after(CUevent_st* event) {
   runtime::require_gpus(engine_->machine(), "run_after");
   if (event == nullptr) {
-    core::fail("run_after was given no event; create one, and record it on your stream");
+    support::fail("run_after was given no event; create one, and record it on your stream");
   }
   engine_->executor().enqueue([&] { engine_->machine().wait_for(event); });
 }

@@ -2,10 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/text.hpp"
-#include "data/file.hpp"
-#include "data/json_depth.hpp"
 #include "plan/profile.hpp"
+#include "support/file.hpp"
+#include "support/json.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -16,7 +16,6 @@ using planning::DeviceProfile;
 constexpr const char* kProfileFormat = "millrace-profile";
 constexpr int kProfileVersion = 1;
 constexpr std::int64_t kMostProfileBytes = 64 << 20;
-constexpr int kMostProfileDepth = 8;
 
 constexpr std::array<std::pair<const char*, Link DeviceProfile::*>, 5> kLinkFields{
     {{"upload", &DeviceProfile::upload},
@@ -47,7 +46,7 @@ Json device_json(const DeviceProfile& device) {
 double number_in(const Json& json, const char* what, double least) {
   const auto value = json.get<double>();
   if (value < least || value > 1e18) {
-    core::fail<DataError>("{} is {}", what, value);
+    support::fail<DataError>("{} is {}", what, value);
   }
   return value;
 }
@@ -75,22 +74,22 @@ DeviceProfile device_from(const Json& json, std::size_t layers) {
                          number_in(layer.at(2), "a time", 0)});
     }
     if (seconds.size() != layers) {
-      core::fail<DataError>("it has {} times for {} layers", seconds.size(), layers);
+      support::fail<DataError>("it has {} times for {} layers", seconds.size(), layers);
     }
   }
   if (device.layers.empty()) {
-    core::fail<DataError>("a device has no times");
+    support::fail<DataError>("a device has no times");
   }
   return device;
 }
 
 planning::ProfileData profile_from(const Json& json) {
   if (!json.is_object() || json.value("format", "") != kProfileFormat) {
-    core::fail<DataError>("its format is not '{}'", kProfileFormat);
+    support::fail<DataError>("its format is not '{}'", kProfileFormat);
   }
   if (json.at("version") != kProfileVersion) {
-    core::fail<DataError>("it has version {} and this release reads {}, so use a newer Millrace",
-                          json.at("version").dump(), kProfileVersion);
+    support::fail<DataError>("it has version {} and this release reads {}, so use a newer Millrace",
+                             json.at("version").dump(), kProfileVersion);
   }
   planning::ProfileData data{.source = json.at("source").get<std::string>(),
                              .layers = json.at("layers").get<std::vector<std::string>>()};
@@ -102,7 +101,7 @@ planning::ProfileData profile_from(const Json& json) {
     data.devices.push_back(device_from(device, data.layers.size()));
   }
   if (precision == kAll.end() || data.devices.empty()) {
-    core::fail<DataError>("its precision is unknown, or it has no devices");
+    support::fail<DataError>("its precision is unknown, or it has no devices");
   }
   data.precision = *precision;
   return data;
@@ -111,28 +110,25 @@ planning::ProfileData profile_from(const Json& json) {
 }  // namespace
 
 Profile Profile::load(const std::string& path) {
-  const data::InputFile file(path);
-  std::string cause = fmt::format("it is larger than {}", core::format_bytes(kMostProfileBytes));
+  const support::InputFile file(path);
+  std::string cause = fmt::format("it is larger than {}", support::format_bytes(kMostProfileBytes));
   try {
     if (file.size() <= kMostProfileBytes) {
-      const std::string text = file.head(file.size());
-      if (data::json_depth(text) > kMostProfileDepth) {
-        core::fail<DataError>("it is nested too deeply");
-      }
-      return Profile(std::make_shared<planning::ProfileData>(profile_from(Json::parse(text))));
+      const auto data = std::make_shared<planning::ProfileData>();
+      support::read_json(file.head(file.size()),
+                         [&](const Json& json) { *data = profile_from(json); });
+      return Profile(data);
     }
-  } catch (const Json::exception& error) {
-    cause = std::string(error.what()).substr(0, 200);
   } catch (const DataError& error) {
     cause = error.what();
   }
-  core::fail<DataError>("'{}' is not a usable profile: {}; measure and save the profile again",
-                        path, cause);
+  support::fail<DataError>("'{}' is not a usable profile: {}; measure and save the profile again",
+                           path, cause);
 }
 
 void Profile::save(const std::string& path) const {
   if (data_->roofline) {
-    core::fail("only a measured profile can be saved; name the GPU again for another estimate");
+    support::fail("only a measured profile can be saved; name the GPU again for another estimate");
   }
   Json json{{"format", kProfileFormat},
             {"version", kProfileVersion},
@@ -143,9 +139,7 @@ void Profile::save(const std::string& path) const {
     json["devices"].push_back(device_json(device));
   }
   const std::string text = json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
-  data::Replacement file(path);
-  file.append(std::as_bytes(std::span(text)));
-  file.commit();
+  support::replace_file(path, text);
 }
 
 }  // namespace millrace

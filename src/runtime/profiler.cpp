@@ -10,11 +10,11 @@
 #include <millrace/profile.hpp>
 
 #include "core/random.hpp"
-#include "core/text.hpp"
 #include "nn/optimizer.hpp"
 #include "plan/profile.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/median.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -314,7 +314,7 @@ void time_links(const Devices& devices, planning::ProfileData& data) {
 Profile Profile::measure(const Model& model, const Devices& devices,
                          const ProfileOptions& options) {
   if (options.rows.empty() || options.repeats < 1 || devices.size() == 0) {
-    core::fail(
+    support::fail(
         "a profile was asked for with {} sizes, {} repeats and {} devices; give 1 or more of each",
         options.rows.size(), options.repeats, devices.size());
   }

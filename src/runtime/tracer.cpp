@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/text.hpp"
 #include "plan/recording.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 

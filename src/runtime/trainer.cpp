@@ -1,7 +1,7 @@
 #include <millrace/trainer.hpp>
 
-#include "core/text.hpp"
 #include "runtime/engine.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
-#include "core/text.hpp"
 #include "nn/state.hpp"
 #include "runtime/engine.hpp"
 #include "runtime/weights.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -27,11 +28,32 @@ void require_moment_fits(const nn::Network& network, const TensorMap& moment,
       const auto found = moment.find(nn::state_name(node, spec));
       if (found == moment.end() || found->second.dtype() != DType::float32 ||
           found->second.shape() != spec.shape) {
-        core::fail<DataError>("it lacks the {} of '{}' as float32 {}; load its weights alone", kind,
-                              nn::state_name(node, spec), to_string(spec.shape));
+        support::fail<DataError>("it lacks the {} of '{}' as float32 {}; load its weights alone",
+                                 kind, nn::state_name(node, spec), to_string(spec.shape));
       }
     }
   }
+}
+
+/// Calls visit(name, whether the plan updates it) for each parameter.
+template <typename Visit>
+void for_each_parameter(const nn::Network& network, Visit visit) {
+  for (const int index : network.indices(nn::NodeKind::layer)) {
+    const nn::Node& node = network.nodes[index];
+    for (std::size_t i = 0; i < node.signature().parameters.size(); ++i) {
+      visit(nn::state_name(node, node.signature().parameters[i]),
+            node.needs_gradient && node.groups[i] != nn::kFrozen);
+    }
+  }
+}
+
+/// The distinct numbers of updates that parameters have missed, from 0 upwards.
+std::vector<std::int64_t> cohorts_of(const TrainingState& state) {
+  std::set<std::int64_t> missed{0};
+  for (const auto& [name, steps] : state.parameter_steps) {
+    missed.insert(state.steps - steps);
+  }
+  return {missed.begin(), missed.end()};
 }
 
 }  // namespace
@@ -71,7 +93,7 @@ TrainingState Engine::training_state() {
   require_training("save_checkpoint");
   executor_.synchronize();
   if (accumulated_.rows > 0) {
-    core::fail("a checkpoint holds no gradients, and some are accumulated; save after update");
+    support::fail("a checkpoint holds no gradients, and some are accumulated; save after update");
   }
   TrainingState state{.steps = steps_,
                       .rows_drawn = rows_drawn_,
@@ -79,6 +101,15 @@ TrainingState Engine::training_state() {
                       .optimizer = optimizer_,
                       .rate_schedule = options_.rate_schedule,
                       .clip_grad_norm = options_.clip_grad_norm};
+  for_each_parameter(program_.network, [&](const std::string& name, bool updated) {
+    const auto listed = restored_.parameter_steps.find(name);
+    const std::int64_t steps =
+        (listed != restored_.parameter_steps.end() ? listed->second : restored_.steps) +
+        (updated ? steps_ - restored_.steps : 0);
+    if (steps < steps_) {
+      state.parameter_steps[name] = steps;
+    }
+  });
   for (int moment = 0; moment < state_count(optimizer_); ++moment) {
     state.moments.push_back(read_moment(machine_, moment));
   }
@@ -90,16 +121,22 @@ TrainingState Engine::training_state() {
 
 void Engine::require_restorable(const TrainingState& state) const {
   if (program_.options.inference_only) {
-    core::fail("a plan for inference has no optimizer to restore; give the file to load_weights");
+    support::fail(
+        "a plan for inference has no optimizer to restore; give the file to load_weights");
   }
   if (accumulated_.rows > 0) {
-    core::fail("gradients are accumulated, which would outlast the load; load after update");
+    support::fail("gradients are accumulated, which would outlast the load; load after update");
   }
   nn::require_state_fits(program_.network, state.weights);
   if (optimizer_kind_text(state.optimizer) != optimizer_kind_text(optimizer_)) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "it holds the state of {0}, and the optimizer is {1}; use {0}, or load its weights alone",
         optimizer_kind_text(state.optimizer), optimizer_kind_text(optimizer_));
+  }
+  if (std::ssize(cohorts_of(state)) > core::kMaxCohorts) {
+    support::fail<DataError>(
+        "its parameters were thawed at more than {} different steps; load its weights alone",
+        core::kMaxCohorts - 1);
   }
   const std::vector<std::string> names = moment_names(optimizer_);
   for (std::size_t moment = 0; moment < names.size(); ++moment) {
@@ -112,6 +149,14 @@ void Engine::restore(const TrainingState& state, bool keep_settings) {
   for (int moment = 0; moment < std::ssize(state.moments); ++moment) {
     write_moment(machine_, moment, state.moments[moment]);
   }
+  restored_ = {state.steps, state.parameter_steps, cohorts_of(state)};
+  std::map<std::string, int> cohorts;
+  for (const auto& [name, steps] : state.parameter_steps) {
+    const auto& missed = restored_.missed_steps;
+    cohorts[name] = static_cast<int>(std::find(missed.begin(), missed.end(), state.steps - steps) -
+                                     missed.begin());
+  }
+  write_chunks(machine_, cohorts);
   steps_ = state.steps;
   rows_drawn_ = state.rows_drawn;
   if (!keep_settings) {

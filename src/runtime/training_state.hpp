@@ -19,6 +19,9 @@ struct TrainingState {
   RateSchedule rate_schedule;
   double clip_grad_norm = 0;
 
+  /// The updates of each parameter that has had fewer than `steps`, because it was frozen.
+  std::map<std::string, std::int64_t> parameter_steps;
+
   TensorMap weights;
   std::vector<TensorMap> moments;  ///< As `moment_names`, each by the name of its parameter.
 };

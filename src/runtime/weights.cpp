@@ -4,6 +4,7 @@
 
 #include "core/float16.hpp"
 #include "nn/state.hpp"
+#include "plan/lowering.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -163,6 +164,19 @@ void write_moment(const Machine& machine, int moment, const TensorMap& values) {
           device, layout.moments.at(moment) + share.first_moment * size_of(DType::float32),
           std::as_bytes(std::span(flat[stage]).subspan(share.begin, share.end - share.begin)));
     });
+  }
+}
+
+void write_chunks(const Machine& machine, const std::map<std::string, int>& cohorts) {
+  const planning::Program& program = machine.program();
+  for (int stage = 0; !program.options.inference_only && stage < program.graph.stages(); ++stage) {
+    for (int replica = machine.portion().first_replica; replica < machine.portion().end_replica;
+         ++replica) {
+      const std::vector<core::Chunk> chunks =
+          planning::chunk_table(program, stage, replica, cohorts);
+      machine.write(program.device_of(replica, stage), program.stages[stage].chunks,
+                    std::as_bytes(std::span(chunks)));
+    }
   }
 }
 

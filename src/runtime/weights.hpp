@@ -25,6 +25,9 @@ TensorMap read_moment(const Machine& machine, int moment);
 /// To every replica, or to each its shares. `values` has every parameter.
 void write_moment(const Machine& machine, int moment, const TensorMap& values);
 
+/// The tables by which the optimizer walks the parameters. Those not in `cohorts` are in cohort 0.
+void write_chunks(const Machine& machine, const std::map<std::string, int>& cohorts);
+
 // For reduced gradients.
 
 /// Zeroes each element on all replicas but the one that owns it: replica 0, or its share's.

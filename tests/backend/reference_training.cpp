@@ -36,7 +36,10 @@ struct Parameter {
 };
 
 /// As the documentation of torch.optim gives them.
-void optimize(const checks::UpdateCase& entry, int group, double gradient, const Parameter& p) {
+void optimize(const checks::UpdateCase& entry, const core::Chunk& chunk, double gradient,
+              const Parameter& p) {
+  const int group = chunk.group;
+  const int step = entry.step_of(chunk.cohort);
   const double rate = entry.learning_rate(group);
   if (entry.kind == core::OptimizerKind::adamw) {
     p.weight *= 1 - rate * entry.decay(group);
@@ -50,8 +53,8 @@ void optimize(const checks::UpdateCase& entry, int group, double gradient, const
   }
   p.first_moment = entry.beta1 * p.first_moment + (1 - entry.beta1) * gradient;
   p.second_moment = entry.beta2 * p.second_moment + (1 - entry.beta2) * gradient * gradient;
-  const double first = p.first_moment / (1 - std::pow(entry.beta1, entry.step));
-  const double second = p.second_moment / (1 - std::pow(entry.beta2, entry.step));
+  const double first = p.first_moment / (1 - std::pow(entry.beta1, step));
+  const double second = p.second_moment / (1 - std::pow(entry.beta2, step));
   p.weight -= rate * first / (std::sqrt(second) + entry.epsilon);
 }
 
@@ -115,8 +118,7 @@ Expected expect(const checks::UpdateCase& entry, const checks::Job& job) {
   const double clip = entry.max_norm > 0 ? std::min(1.0, entry.max_norm / (norm + 1e-6)) : 1;
   for (const core::Chunk& chunk : entry.chunks) {
     for (std::int64_t i = chunk.offset; i < chunk.offset + chunk.count; ++i) {
-      optimize(entry, chunk.group, gradients[i] / entry.rows * clip,
-               {weights[i], first[i], second[i]});
+      optimize(entry, chunk, gradients[i] / entry.rows * clip, {weights[i], first[i], second[i]});
       gradients[i] = 0;
     }
   }

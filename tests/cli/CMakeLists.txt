@@ -1,6 +1,7 @@
 set(sources commands_test.cpp eval_test.cpp measuring_test.cpp planner_test.cpp process.cpp
   refusal_test.cpp train_test.cpp)
-list(APPEND sources ensemble_test.cpp images_test.cpp scaling_test.cpp)
+list(APPEND sources ensemble_test.cpp images_test.cpp outputs_test.cpp scaling_test.cpp
+  weights_test.cpp)
 set(programs MILLRACE_PROGRAM="$<TARGET_FILE:millrace_main>")
 if(TARGET millrace_simgpu)
   millrace_program(millrace_simgpu_main millrace-simgpu simgpu_main.cpp
@@ -11,7 +12,7 @@ if(TARGET millrace_simgpu)
   add_dependencies(millrace_simgpu_main simgpu_nvml)
 endif()
 
-millrace_test(cli_test SOURCES ${sources} LINKS millrace_data util)
+millrace_test(cli_test SOURCES ${sources} LINKS millrace_data PNG::PNG util)
 target_compile_definitions(cli_test PRIVATE ${programs})
 add_dependencies(cli_test millrace_programs)
 

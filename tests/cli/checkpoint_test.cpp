@@ -3,6 +3,8 @@
 #include <sstream>
 #include <thread>
 
+#include <millrace/millrace.hpp>
+
 #include "cli/fixture.hpp"
 #include "support/support.hpp"
 
@@ -89,11 +91,11 @@ TEST_F(Resume, RefusesWhatCannotContinue) {
   expect_refusal("train --resume a --model mlp", {"--model cnn"});
   expect_refusal("train --resume a --ensemble 2", {"a single model, not an ensemble of 2"});
   expect_refusal("train --resume a --steps 1", {"at step 2", "give more"});
-  expect_refusal("train --resume a --save a", {"the checkpoint to resume"});
+  expect_refusal("train --resume a --save a", {"the file of --resume"});
   expect_refusal(job + "--checkpoint no/a", {"cannot write 'no/a'"});
   expect_refusal(job + "--log no/log", {"cannot write 'no/log'"});
-  expect_refusal(job + "--log a", {"not text"});
-  expect_refusal(job + "--checkpoint b --save b", {"two outputs"});
+  expect_refusal(job + "--log a", {"another kind of file"});
+  expect_refusal(job + "--checkpoint b --save b", {"the file of --save"});
   expect_refusal(job + "--checkpoint-every 5", {"add --checkpoint"});
   expect_refusal("train" + small_cnn + "--eval-every 5", {"test split"});
   EXPECT_TRUE(read_file(folder / "a") == before);
@@ -102,7 +104,7 @@ TEST_F(Resume, RefusesWhatCannotContinue) {
 TEST_F(Resume, OneCommandSurvivesSignalsAndKillsAndEndsAsIfUndisturbed) {
   const std::string whole = job + "--steps 150 --lr-schedule cosine ";
   const std::string again = whole + "--checkpoint a --resume a --checkpoint-every 1 --log log";
-  for (const int signal : {SIGINT, SIGKILL, SIGTERM, SIGKILL, SIGUSR1}) {
+  for (const int signal : {SIGINT, SIGKILL, SIGTERM, SIGKILL, SIGUSR1, SIGHUP}) {
     Process process(launch_of(again));
     ASSERT_TRUE(process.await("saved step"));
     process.send(signal);
@@ -146,12 +148,14 @@ TEST_F(Resume, ASignalSavesAndASecondOneEndsItAtOnce) {
 TEST_F(Resume, AFullDiskLosesNeitherTheRunNorTheEarlierCheckpoint) {
   notes_of(job + "--steps 2 --checkpoint a --save w");
   const std::string before = read_file(folder / "a");
-  setup = "ulimit -f " + std::to_string(read_file(folder / "w").size() / 512 + 1);
+  // The limit leaves room for the checkpoint's tensors, which is all that is tried beforehand.
+  setup = "ulimit -f " + std::to_string(before.size() / 512 - 1);
   const Finished finished = run(
       "train --resume a --checkpoint a --checkpoint-every 1 --steps 5 --save w --log /dev/full");
   EXPECT_EQ(finished.status, 1);
-  EXPECT_THAT(finished.err, HasSubstr("step 4 was not saved, and training goes on"));
+  EXPECT_THAT(finished.err, HasSubstr("step 4 was not saved"));
   EXPECT_THAT(finished.err, HasSubstr("the log has gaps"));
+  EXPECT_THAT(finished.err, testing::EndsWith("the weights are in 'w'\n"));
   EXPECT_EQ(tensors_of("w").at("bn1.num_batches_tracked").values<std::int64_t>()[0], 5);
   EXPECT_TRUE(read_file(folder / "a") == before);
 }
@@ -165,6 +169,67 @@ TEST_F(Resume, ADivergingRunKeepsItsLastGoodCheckpoint) {
                 .status,
             1);
   EXPECT_EQ(step_of("a"), 2);
+}
+
+TEST_F(Resume, ARunThatDivergesAndStaysFiniteCanGoBack) {
+  notes_of(job + "--steps 30 --optimizer sgd --momentum 0.9 --checkpoint a");
+  const std::string notes =
+      run("train --resume a --checkpoint a --checkpoint-every 1 --steps 33 --lr 300").err;
+  EXPECT_THAT(notes, HasSubstr("'a.good' is from before that"));
+  EXPECT_EQ(step_of("a"), 33);
+  EXPECT_EQ(step_of("a.good"), 30);
+  EXPECT_THAT(run("train --resume a --checkpoint a --steps 40").err,
+              testing::EndsWith("--resume a.good\n"));
+  const Json back = json_of("train --resume a.good --checkpoint a --steps 33");
+  EXPECT_EQ(back.at("losses")[2],
+            json_of(job + "--steps 33 --optimizer sgd --momentum 0.9").at("losses")[32]);
+}
+
+TEST_F(Resume, AnEarlyEndWithOnlySaveKeepsACheckpointAndSaysWhereLast) {
+  notes_of(job + "--save w");
+  const std::string before = read_file(folder / "w");
+  Process process(launch_of(job + "--epochs 10000000 --save w"));
+  ASSERT_TRUE(process.await("step 1/"));
+  process.send(SIGINT);
+  const std::string said = process.finish().err;
+  const std::string last = said.substr(said.rfind('\n', said.size() - 2) + 1);
+  const std::string step = std::to_string(std::stoi(last.substr(5)));
+  EXPECT_EQ(last, "step " + step + " is kept; continue with --resume w.step-" + step +
+                      ".ckpt --save w\n");
+  EXPECT_EQ(std::to_string(step_of("w.step-" + step + ".ckpt")), step);
+  EXPECT_TRUE(read_file(folder / "w") == before);
+}
+
+TEST_F(Resume, OtherDataWithAsManyRowsStartsTheEpochAgain) {
+  notes_of(job + "--steps 2 --checkpoint a");
+  std::filesystem::copy(folder / "idx", folder / "moved");
+  EXPECT_EQ(json_of("train --resume a --epochs 1 --data moved").at("losses").size(), 1);
+  write_idx("moved/train", 28, 90);
+  const Finished other = run("train --resume a --epochs 1 --data moved --json");
+  EXPECT_THAT(other.err, HasSubstr("as many rows as before, but other ones"));
+  EXPECT_EQ(Json::parse(other.out).at("losses").size(), 3);
+}
+
+TEST_F(Resume, HostileSettingsAreRefusedInPlainWords) {
+  const Model model = models::by_name("mlp", {.image_size = 2, .widths = {2}});
+  Trainer trainer(plan(model), open_devices("cpu:0"), Adam{});
+  std::string keys = R"({"version":1)";
+  for (int key = 0; key < 40000; ++key) {
+    keys += ",\"" + std::to_string(key) + "\":0";
+  }
+  for (const auto& [settings, cause] :
+       {std::pair{R"({"version":)" + std::string(100000, '[') + std::string(100000, ']') + "}",
+                  "damaged: its JSON nests"},
+        {keys + "}", "damaged: key 'flags' not found"}}) {
+    save_checkpoint(trainer, folder / "a", {.metadata = {{"millrace.settings", settings}}});
+    expect_refusal("train --resume a", {cause});
+  }
+}
+
+TEST_F(Resume, TorchrunIsRefusedWithTheLineToUse) {
+  setup = "export WORLD_SIZE=4 LOCAL_RANK=0 RANK=0";
+  expect_refusal(job + "--save 'my weights'",
+                 {"mpirun -n 4 --bind-to none", "--seed 3 --save 'my weights'\n"});
 }
 
 TEST_F(Resume, AnotherRunsCheckpointIsKept) {
@@ -253,7 +318,7 @@ TEST_F(Resume, ABadTestRowDoesNotEndTrainingAndABadTrainingRowLosesNoStep) {
 TEST_F(Resume, OnSimulatedGpusAndFromThereOnTheCpu) {
   program = MILLRACE_SIMGPU_PROGRAM;
   setup = "unset SIMGPU_DEVICES SIMGPU_PROFILE";
-  const std::string first = job + "--stages 2 --micro-batches 2 --shard-optimizer ";
+  const std::string first = job + "--stages 2 --replicas 2 --micro-batches 2 --shard-optimizer ";
   const Json losses = json_of(first + "--steps 3 --checkpoint whole").at("losses");
   notes_of(first + "--steps 1 --checkpoint a");
   notes_of("train --resume a --steps 3 --checkpoint b --devices cuda:2,cuda:3 --stages 1");

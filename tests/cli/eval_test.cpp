@@ -72,13 +72,12 @@ TEST_F(Eval, TakesTheModelAndTheNormalisationFromTheWeights) {
   EXPECT_EQ(synthetic.at("settings").at("image_size"), Json({4, 4}));
 }
 
-TEST_F(Eval, LeavesFloatImagesAsTheyAreAndSaysSo) {
+TEST_F(Eval, AsksForTheScaleOfFloatImagesIfTheWeightsKnowBytes) {
   write_rows("rows", 4);
   (void)json_of(
       "train --model mlp --image-size 4x6 --channels 2 --data synthetic --steps 0 --save w");
-  const Finished finished = run("eval --weights w --data rows --json");
-  EXPECT_THAT(finished.err, HasSubstr("normalisation is not applied"));
-  EXPECT_TRUE(Json::parse(finished.out).at("settings").at("mean").empty());
+  expect_refusal("eval --weights w --data rows", {"trained on uint8 images", "--mean"});
+  EXPECT_EQ(json_of("eval --weights w --data rows --mean 0 --deviation 1").at("total"), 4);
 }
 
 TEST_F(Eval, RefusesWeightsThatDoNotFit) {

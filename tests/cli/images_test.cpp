@@ -76,11 +76,31 @@ TEST_F(Photos, EvalFollowsTheWeightsClassNamesAndTransform) {
   Safetensors unnamed = read_safetensors(folder / "w");
   unnamed.metadata.erase("class_names");
   write_safetensors(folder / "unnamed", unnamed);
-  EXPECT_THAT(run("eval --weights unnamed --data photos/val").err,
-              HasSubstr("do not name their 3 classes"));
+  expect_refusal("eval --weights unnamed --data photos/val", {"only the class 'cat'"});
   unnamed.metadata["class_names"] = "ant,bee,cat";
   write_safetensors(folder / "unnamed", unnamed);
   expect_refusal("eval --weights unnamed --data photos/val", {"class_names is not a JSON list"});
+}
+
+TEST_F(Photos, TheWeightsKeepThePreprocessingThatTheDataChose) {
+  for (int i = 0; i < 8; ++i) {
+    write_file(folder / (i < 4 ? "icons/train/" : "icons/val/") + (i % 2 == 0 ? "a/" : "b/") +
+                   std::to_string(i) + ".png",
+               png_contents(noise_picture(i == 7 ? 9 : 8, 8, i)));
+  }
+  const Finished trained = run("train --model mlp --data icons --batch 4 --save w");
+  EXPECT_THAT(trained.err, HasSubstr("4 rows to train on and 4 to score; classes: a (2), b (2)"));
+  EXPECT_EQ(json_of("eval --weights w --data icons/val").at("loss"),
+            json_of("eval --weights w --data icons").at("loss"));
+}
+
+TEST_F(Photos, ScansThatDifferInTheirLowestBitsAreToldApart) {
+  for (int i = 0; i < 16; ++i) {
+    write_file(folder / (i % 2 == 0 ? "scans/a/" : "scans/b/") + std::to_string(i) + ".pgm",
+               deep_contents(1, 2, {600 + i % 2 * 20 + i, 620 - i % 2 * 20 + i}));
+  }
+  (void)json_of("train --model mlp --data scans --batch 16 --steps 30 --save w");
+  EXPECT_EQ(json_of("eval --weights w --data scans").at("correct"), 16);
 }
 
 TEST_F(Photos, AClassOrALabelThatTheModelLacksIsRefusedBeforeAnyStep) {

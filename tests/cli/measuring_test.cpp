@@ -76,7 +76,7 @@ TEST_F(Measuring, UnwritableOutputsAreRefusedBeforeTheWork) {
     EXPECT_EQ(finished.status, 2);
     EXPECT_THAT(finished.err, ::testing::StartsWith("millrace: cannot write 'no/file'"));
   }
-  expect_refusal("bench" + small_cnn + "--trace x --report ./x", {"two outputs"});
+  expect_refusal("bench" + small_cnn + "--trace x --report ./x", {"the file of --trace"});
   expect_refusal("bench" + small_cnn + "--trace-steps 1001", {"at most 1000"});
 }
 

@@ -24,7 +24,7 @@ TEST_F(SimulatedProgram, ListsItsGpusAsSimulated) {
 }
 
 TEST_F(SimulatedProgram, TwoStagesOnFourGpusMakeTwoReplicasThatFollowTheCpu) {
-  const std::string flags = train + "--stages 2 --micro-batches 2 --precision fp32 ";
+  const std::string flags = train + "--stages 2 --batch 32 --micro-batches 1 --precision fp32 ";
   const Json gpus = json_of(flags);
   EXPECT_EQ(gpus.at("settings").at("replicas"), 2);
   EXPECT_EQ(gpus.at("hardware").at("shared"), false);
@@ -57,7 +57,8 @@ TEST_F(SimulatedProgram, SaysWhenTheCutLeavesGpusUnused) {
 }
 
 TEST_F(SimulatedProgram, ReportsSayThatTheirTimesAreSimulated) {
-  const std::string flags = small_cnn + "--batch 4 --stages 2 --micro-batches 2 --report r ";
+  const std::string flags =
+      small_cnn + "--batch 4 --stages 2 --replicas 2 --micro-batches 2 --report r ";
   for (const std::string command : {"bench --steps 1 --warmup 1", "plan"}) {
     EXPECT_EQ(json_of(command + flags).at("breakdown").size(), 4);
     EXPECT_THAT(read_file(folder / "r"), HasSubstr("The GPUs are simulated"));
@@ -136,6 +137,18 @@ TEST_F(SimulatedProgram, RefusesWhatAGpuCannotHold) {
   expect_refusal(one_gpu + "--model resnet152 --batch 4096", {"cuda:0", "GiB", "free"});
   expect_refusal(one_gpu + "--model cnn --widths 32768,1,1 --image-size 16 --batch 256",
                  {"conv1", "too large for cuDNN"});
+}
+
+TEST_F(SimulatedProgram, SpareGpusBecomeReplicasOnlyWhileBatchNormKeepsItsRows) {
+  const auto replicas = [&](const std::string& job) {
+    return json_of("train --steps 0 " + job).at("settings").at("replicas");
+  };
+  EXPECT_EQ(replicas(small_cnn + "--batch 47"), 2);
+  EXPECT_EQ(replicas(small_cnn + "--batch 8"), 1);
+  EXPECT_EQ(replicas(small_cnn + "--batch 64 --micro-batches 2"), 2);
+  EXPECT_EQ(replicas("--model mlp --data synthetic --batch 8"), 4);
+  EXPECT_THAT(run("train --steps 0" + small_cnn).err, HasSubstr("--batch 64 would use 4"));
+  EXPECT_THAT(run("train --steps 0 --replicas 4" + small_cnn).err, HasSubstr("as few as 8 rows"));
 }
 
 }  // namespace

@@ -107,11 +107,12 @@ TEST_F(Train, ALossThatIsNotFiniteNamesItsStepAndSavesNothing) {
   Safetensors rows = write_rows("rows", 16);
   rows.tensors.at("images").values<float>()[9 * 48] = NAN;
   write_safetensors(folder / "rows", rows);
-  write_file(folder / "w", "earlier weights");
+  (void)json_of("train --model mlp --data rows --batch 4 --steps 0 --save w");
+  const std::string earlier = read_file(folder / "w");
   const Finished finished = run("train --model mlp --data rows --batch 4 --no-shuffle --save w");
   EXPECT_EQ(finished.status, 1);
   EXPECT_THAT(finished.err, ::testing::ContainsRegex("millrace: .*step 3"));
-  EXPECT_EQ(read_file(folder / "w"), "earlier weights");
+  EXPECT_TRUE(read_file(folder / "w") == earlier);
 }
 
 TEST_F(Train, ALastUpdateThatOverflowsSavesNothing) {
@@ -123,17 +124,18 @@ TEST_F(Train, ALastUpdateThatOverflowsSavesNothing) {
 }
 
 TEST_F(Train, AFailedSaveIsAFailureAndKeepsTheOldFile) {
-  write_file(folder / "w", "earlier weights");
-  setup = "ulimit -f 1";
+  (void)json_of("train" + small_cnn + "--steps 0 --save w");
+  const std::string earlier = read_file(folder / "w");
+  setup = "ulimit -f " + std::to_string(earlier.size() / 512 - 1);  // Too little for the header.
   const Finished finished = run("train" + small_cnn + "--steps 1 --save w");
   EXPECT_EQ(finished.status, 1);
   EXPECT_THAT(finished.err, HasSubstr("cannot write 'w'"));
-  EXPECT_EQ(read_file(folder / "w"), "earlier weights");
+  EXPECT_TRUE(read_file(folder / "w") == earlier);
 }
 
 TEST_F(Train, ASignalEndsItWithThatSignalsStatus) {
   for (const int signal : {SIGINT, SIGTERM}) {
-    Process process(launch_of("train" + small_cnn + "--stages 2 --epochs 1000000 --save w --json"));
+    Process process(launch_of("train" + small_cnn + "--stages 2 --epochs 1000000 --json"));
     ASSERT_TRUE(process.await("step 1/"));
     process.send(signal);
     const Finished finished = process.finish();

@@ -1,2 +1,2 @@
 millrace_test(core_test SOURCES float16_test.cpp random_test.cpp support_test.cpp tensor_test.cpp
-  text_test.cpp LINKS millrace_test_support)
+  LINKS millrace_test_support)

@@ -100,4 +100,22 @@ inline std::string png_contents(const Picture& picture) {
   return contents.substr(0, size);
 }
 
+/// A grey PGM file with 16 bits in each pixel.
+inline std::string deep_contents(int height, int width, const std::vector<int>& pixels) {
+  std::string contents = "P5 " + std::to_string(width) + " " + std::to_string(height) + " 65535\n";
+  for (const int pixel : pixels) {
+    contents += {static_cast<char>(pixel / 256), static_cast<char>(pixel % 256)};
+  }
+  return contents;
+}
+
+/// The JPEG file with EXIF data that holds an orientation alone.
+inline std::string with_orientation(std::string jpeg, int code) {
+  using namespace std::string_literals;
+  return jpeg.insert(2,
+                     "\xFF\xE1\0\x22"
+                     "Exif\0\0MM\0*\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0"s +
+                         static_cast<char>(code) + std::string(6, '\0'));
+}
+
 }  // namespace millrace::test

@@ -78,11 +78,35 @@ TEST_F(ImageFolders, ValidationLabelsFollowTheNamesWhenAClassIsMissing) {
 }
 
 TEST_F(ImageFolders, LayoutsThatWouldMislabelAreRefused) {
-  write_dots({"train/a/1.png", "val/1.png"});
+  write_dots({"train/a/1.png", "train/b/1.png", "val/1.png"});
   EXPECT_THAT(refusal([&] { (void)open(); }), HasSubstr("val' holds no images in folders"));
   write_file(folder / "train/notes/1.txt", "words");
   EXPECT_THAT(refusal([&] { (void)open(); }), HasSubstr("no image in notes"));
   EXPECT_THAT(refusal([&] { (void)open_dataset(folder / "val/1.png"); }), HasSubstr("one image"));
+}
+
+TEST_F(ImageFolders, AFolderThatManyLinksLeadToIsReadOnce) {
+  write_dots({"data/a/1.png", "data/b/1.png", "level40/1.png"});
+  for (int level = 39; level >= 0; --level) {  // There are 2^40 ways down.
+    const std::string from =
+        level == 0 ? folder / "data/a" : folder / "level" + std::to_string(level);
+    std::filesystem::create_directories(from);
+    for (const char* link : {"/left", "/right"}) {
+      std::filesystem::create_directory_symlink(folder / "level" + std::to_string(level + 1),
+                                                from + link);
+    }
+  }
+  EXPECT_EQ(open_dataset(folder / "data").train->rows(), 3);
+}
+
+TEST_F(ImageFolders, TheFingerprintFollowsTheFilesAndTheirLabelsAlone) {
+  write_dots({"a/1.png", "a/2.png", "b/3.png", "b/4.png"});
+  std::set<std::string> seen{open().train->fingerprint()};
+  EXPECT_TRUE(seen.contains(open({.image_size = 5, .augment = true}).train->fingerprint()));
+  std::filesystem::rename(folder / "a/2.png", folder / "b/2.png");
+  EXPECT_TRUE(seen.insert(open().train->fingerprint()).second);
+  write_dots({"a/1.png"});
+  EXPECT_TRUE(seen.insert(open().train->fingerprint()).second);
 }
 
 TEST_F(ImageFolders, AugmentedBatchesFollowTheSeedAndNotTheWorkers) {
@@ -110,8 +134,12 @@ TEST_F(ImageFolders, HalfTheCropsAreMirroredUnlessThatIsTurnedOff) {
   }
   write_file(folder / "a/ramp.jpg", jpeg_contents(ramp));
   for (const bool flip : {true, false}) {
-    const auto photos =
-        open({.image_size = Size2d(1, 2), .channels = 1, .augment = true, .flip = flip}).train;
+    const auto photos = open({.image_size = Size2d(1, 2),
+                              .channels = 1,
+                              .augment = true,
+                              .flip = flip,
+                              .class_names = {"a"}})
+                            .train;
     const Bytes pairs = pixels_of(Loader(photos, {.batch = 1}), 200);
     int falling = 0;
     for (std::size_t i = 0; i < pairs.size(); i += 2) {
@@ -164,11 +192,12 @@ TEST_F(ImageFolders, MemoryDoesNotFollowTheImagesBytes) {
     return static_cast<std::int64_t>(use.uordblks + use.hblkhd);
   };
   const std::int64_t before = heap();
-  Loader loader(open({.image_size = 8, .augment = true}).train, {.batch = 5, .workers = 2});
+  Loader loader(open({.image_size = 8, .augment = true, .class_names = {"a"}}).train,
+                {.batch = 5, .workers = 2});
   for (int i = 0; i < kImages / 5; ++i) {
     loader.next();
-    // Each worker holds one file and its pixels.
-    ASSERT_LT(heap() - before, 8 * std::ssize(file));
+    // Each worker holds one file, its pixels in 8 bytes each, and their crop: under 5 files' worth.
+    ASSERT_LT(heap() - before, 12 * std::ssize(file));
   }
 }
 

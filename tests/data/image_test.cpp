@@ -45,7 +45,12 @@ class ImageFile : public ::testing::Test {
  protected:
   Bytes rgb_of(const std::string& contents) {
     write_file(path, contents);
-    return column<std::uint8_t>(open_dataset(folder.path()).train, "images");
+    return column<std::uint8_t>(open_cats().train, "images");
+  }
+
+  [[nodiscard]] Splits open_cats(DatasetOptions options = {}) const {
+    options.class_names = {"cat"};
+    return open_dataset(folder.path(), options);
   }
 
   std::string why_not_opened(const std::string& contents) {
@@ -70,12 +75,101 @@ TEST_F(ImageFile, ColourGreyAndCmykJpegsGiveTheirRgb) {
   EXPECT_LE(error({255, 102, 0, 204}, {204, 82, 0}, {.ycck = true}), 1);
 }
 
-TEST_F(ImageFile, APngNamedJpegGivesItsRgbWithoutAlpha) {
+TEST_F(ImageFile, APngNamedJpegGivesItsRgbOnWhite) {
   const Picture noise = noise_picture(5, 7, 1);
   EXPECT_EQ(rgb_of(png_contents(noise)), noise.pixels);
   EXPECT_EQ(rgb_of(png_contents(plain_picture(1, 1, {9}))), (Bytes{9, 9, 9}));
-  EXPECT_EQ(rgb_of(png_contents(plain_picture(1, 1, {9, 100}))), (Bytes{9, 9, 9}));
-  EXPECT_EQ(rgb_of(png_contents(plain_picture(1, 1, {1, 2, 3, 0}))), (Bytes{1, 2, 3}));
+  EXPECT_EQ(rgb_of(png_contents(plain_picture(1, 1, {5, 51}))), (Bytes{205, 205, 205}));
+  EXPECT_EQ(rgb_of(png_contents(plain_picture(1, 1, {1, 2, 3, 0}))), (Bytes{255, 255, 255}));
+  EXPECT_EQ(rgb_of(png_contents(plain_picture(1, 1, {1, 2, 3, 255}))), (Bytes{1, 2, 3}));
+}
+
+/// Pillow wrote these from the formula below. Those named "turned" lie on their side, with a tag.
+TEST_F(ImageFile, EveryFormatGivesTheSamePicture) {
+  Bytes expected;
+  for (int y = 0; y < 4; ++y) {
+    for (int x = 0; x < 6; ++x) {
+      for (const int sample : {40 * x, 60 * y, 10 * (x + y)}) {
+        expected.push_back(sample);
+      }
+    }
+  }
+  int files = 0;
+  for (const auto& file : std::filesystem::directory_iterator(MILLRACE_TESTS_DIR "/data/images")) {
+    const std::string whole = read_file(file.path());
+    EXPECT_EQ(rgb_of(whole), expected) << file.path();
+    EXPECT_THAT(refusal([&] { rgb_of(whole.substr(0, 50)); }), HasSubstr(path)) << file.path();
+    ++files;
+  }
+  EXPECT_EQ(files, 9);
+}
+
+TEST_F(ImageFile, EveryOrientationIsUndoneInAnyPartAndAtAnyReduction) {
+  // By the EXIF standard, the upright corner at which each code starts the stored rows, and whether
+  // those run down it.
+  struct Layout {
+    bool right, bottom, down;
+  };
+  constexpr Layout kLayouts[] = {{false, false, false}, {true, false, false}, {true, true, false},
+                                 {false, true, false},  {false, false, true}, {true, false, true},
+                                 {true, true, true},    {false, true, true}};
+  const std::string plain = jpeg_contents(noise_picture(16, 24, 1));
+  for (int code = 1; code <= 8; ++code) {
+    for (const int reduction : {1, 2}) {
+      const auto [right, bottom, down] = kLayouts[code - 1];
+      const data::Box all{0, 0, 16 / reduction, 24 / reduction};
+      const data::DecodedPixels stored =
+          data::open_jpeg("", plain)->decode(all, reduction, DType::uint8);
+      const auto image = data::open_jpeg("", with_orientation(plain, code));
+      ASSERT_EQ(image->size().height, down ? 24 : 16) << code;
+      const data::Box box{1, 2, 3, 5};
+      Bytes expected;
+      for (int y = box.top; y < box.top + box.height; ++y) {
+        for (int x = box.left; x < box.left + box.width; ++x) {
+          const int from_side = right ? image->size().width / reduction - 1 - x : x;
+          const int from_edge = bottom ? image->size().height / reduction - 1 - y : y;
+          const std::uint8_t* pixel = stored.view.first + 3 * (down ? from_edge : from_side) +
+                                      stored.view.stride * (down ? from_side : from_edge);
+          expected.insert(expected.end(), pixel, pixel + 3);
+        }
+      }
+      EXPECT_EQ(box_of(image->decode(box, reduction, DType::uint8).view, 3, 5), expected) << code;
+    }
+  }
+}
+
+TEST_F(ImageFile, ATenBitScanKeepsItsLevelsAndGetsItsOwnNormalisation) {
+  write_file(path, deep_contents(1, 4, {100, 101, 1022, 1023}));
+  const auto scans = open_cats({.channels = 1}).train;
+  const auto near = [](double level) { return ::testing::FloatNear(level / 65535, 1e-8); };
+  EXPECT_THAT(column<float>(scans, "images"),
+              ::testing::ElementsAre(near(100), near(101), near(1022), near(1023)));
+  EXPECT_THAT(scans->input_options().mean, ::testing::ElementsAre(near(561.5)));
+  EXPECT_THAT(scans->input_options().deviation, ::testing::ElementsAre(near(461.0003)));
+  EXPECT_THAT(
+      refusal([&] { column<std::uint8_t>(open_cats({.dtype = DType::uint8}).train, "images"); }),
+      HasSubstr("nearly black"));
+}
+
+TEST_F(ImageFile, ASixteenBitPhotoIsNormalisedAsItsEightBitCopyIs) {
+  write_file(path, deep_contents(1, 2, {257 * 3, 257 * 250}));
+  EXPECT_EQ(open_cats().train->input_options().mean, (std::vector{0.485F, 0.456F, 0.406F}));
+  EXPECT_EQ(column<std::uint8_t>(open_cats({.channels = 1, .dtype = DType::uint8}).train, "images"),
+            (Bytes{3, 250}));
+}
+
+TEST(Resampler, FloatsFollowTheBytes) {
+  const Picture noise = noise_picture(19, 31, 4);
+  const std::vector<float> floats(noise.pixels.begin(), noise.pixels.end());
+  data::Framing framing = data::stretched({0, 0, 19, 31}, {7, 40});
+  framing.mirrored = true;
+  const data::Resampler resampler(framing, Interpolation::bilinear);
+  Bytes rounded(7 * 40 * 3);
+  std::vector<float> exact(rounded.size());
+  resampler.run({noise.pixels.data(), 31 * 3}, 3, rounded.data());
+  resampler.run({reinterpret_cast<const std::uint8_t*>(floats.data()), 31 * 12}, 3, exact.data());
+  EXPECT_THAT(exact, ::testing::Pointwise(::testing::FloatNear(1),
+                                          std::vector<float>(rounded.begin(), rounded.end())));
 }
 
 TEST_F(ImageFile, APartOfAJpegEqualsThatPartOfTheWhole) {
@@ -90,10 +184,12 @@ TEST_F(ImageFile, APartOfAJpegEqualsThatPartOfTheWhole) {
     data::Box box{below(all.height), below(all.width)};
     box.height = 1 + below(all.height - box.top);
     box.width = 1 + below(all.width - box.left);
-    const data::DecodedPixels whole = data::open_jpeg("", file)->decode(all, reduction);
+    const data::DecodedPixels whole =
+        data::open_jpeg("", file)->decode(all, reduction, DType::uint8);
     const data::PixelView corner{whole.view.first + box.top * whole.view.stride + 3 * box.left,
                                  whole.view.stride};
-    ASSERT_EQ(box_of(data::open_jpeg("", file)->decode(box, reduction).view, box.height, box.width),
+    ASSERT_EQ(box_of(data::open_jpeg("", file)->decode(box, reduction, DType::uint8).view,
+                     box.height, box.width),
               box_of(corner, box.height, box.width))
         << "trial " << trial;
   }
@@ -109,7 +205,8 @@ TEST_F(ImageFile, EveryTruncationIsRefusedByPath) {
       EXPECT_THAT(refusal([&] { rgb_of(whole.substr(0, size)); }), HasSubstr(path)) << size;
     }
   }
-  EXPECT_THAT(why_not_opened("RIFF....WEBP"), HasSubstr("neither JPEG nor PNG"));
+  EXPECT_THAT(why_not_opened("<svg xmlns='http://www.w3.org/2000/svg'/>"),
+              HasSubstr("is not JPEG, PNG"));
 }
 
 TEST_F(ImageFile, AbsurdSizesAreRefusedByTheHeaderAlone) {
@@ -127,10 +224,10 @@ TEST_F(ImageFile, AbsurdSizesAreRefusedByTheHeaderAlone) {
   const auto past_limits = AllOf(HasSubstr(path), HasSubstr("65500 a side and 134217728 in all"));
   EXPECT_THAT(jpeg_claiming(65000, 65000), past_limits);
   EXPECT_THAT(jpeg_claiming(65535, 1), HasSubstr("65500"));
-  EXPECT_THAT(png_claiming(0x7FFFFFFF, 0x7FFFFFFF), past_limits);
+  EXPECT_THAT(png_claiming(0x7FFFFFFF, 0x7FFFFFFF), HasSubstr("Invalid IHDR"));
   EXPECT_THAT(png_claiming(1, 65501), past_limits);
   EXPECT_THAT(jpeg_claiming(10000, 10000), HasSubstr("cannot hold the 10000x10000 pixels"));
-  EXPECT_THAT(png_claiming(10000, 10000), HasSubstr("cannot hold the 10000x10000 pixels"));
+  EXPECT_THAT(png_claiming(10000, 10000), HasSubstr("is damaged"));
   std::filesystem::resize_file(path, std::int64_t{1} << 30);
   EXPECT_THAT(refusal([&] { (void)data::open_image(path); }), HasSubstr("limit is 512"));
 }

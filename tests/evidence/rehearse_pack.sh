@@ -12,6 +12,6 @@ SIMGPU_DEVICES=1 LD_DEBUG=libs LD_DEBUG_OUTPUT=$scratch/loader "a pack/gpu-check
 
 grep 'Nothing here is a GPU measurement' gpu-check.md
 grep -q -- '--devices cuda:0,cuda:0' gpu-check.md
-for library in openblas jpeg png; do
+for library in openblas jpeg GraphicsMagick; do
   grep -q "calling init: .*/packed-libraries/lib$library" loader.*
 done

@@ -13,11 +13,11 @@
 #include <millrace/profile.hpp>
 #include <millrace/safetensors.hpp>
 
-#include "core/text.hpp"
 #include "data/image/decoder.hpp"
 #include "data/scratch.hpp"
 #include "plan/schedule_text.hpp"
 #include "runtime/checkpoint_file.hpp"
+#include "support/text.hpp"
 
 namespace millrace::test {
 namespace {
@@ -155,7 +155,8 @@ void parse_image(const std::string& input) {
   if (std::int64_t{size.height} * size.width <= kMostPixels) {
     const DatasetOptions options{.image_size = Size2d(3, 5),
                                  .augment = true,
-                                 .interpolation = static_cast<Interpolation>(input.size() % 2)};
+                                 .interpolation = static_cast<Interpolation>(input.size() % 2),
+                                 .class_names = {"class"}};
     read_rows(*open_dataset(folder_of(folder_of(path)), options).train, input);
   }
 }

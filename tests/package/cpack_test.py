@@ -68,7 +68,7 @@ class Deb(Contents):
 
     def test_it_names_the_libraries_that_it_loads(self) -> None:
         depends = run("dpkg-deb", "--field", self.deb, "Depends")
-        for name in ("libc6", "libstdc++", "libopenblas", "libjpeg", "libpng", "zlib"):
+        for name in ("libc6", "libstdc++", "libopenblas", "libjpeg", "magick", "zlib"):
             self.assertIn(name, depends)
         wanted = run("dpkg-deb", "--field", self.deb, "Depends", "Recommends")
         loaded = run(SETTINGS["CMAKE_READELF"], "--dynamic", self.scratch / "root/usr/bin/millrace")

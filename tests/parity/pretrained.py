@@ -108,7 +108,14 @@ def check_conversion(bench: Bench, state: Tensors) -> bool:
     """Run the line that Millrace prints for a pickle."""
     results = []
     pickle = bench.folder / "it's a.pth"
-    for title, zipped, saved in (("zip", True, {"state_dict": state}), ("legacy", False, state)):
+    averaged = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
+    script = {"args": argparse.Namespace(lr=0.1), "model_ema": averaged, "model": state}
+    for title, zipped, saved in (
+        ("zip", True, {"state_dict": state}),
+        ("legacy", False, state),
+        ("tutorial", True, {"epoch": 3, "loss": torch.ones(()), "model_state_dict": state}),
+        ("script", True, script),
+    ):
         torch.save(saved, pickle, _use_new_zipfile_serialization=zipped)
         command = [str(bench.program), "eval", "--weights", str(pickle)]
         words = shlex.split(

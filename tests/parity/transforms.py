@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from resnet_parity import random_resnet, run
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -16,6 +16,8 @@ from torchvision import datasets, transforms
 
 PIXEL_TOLERANCE = 2e-6  # One level of a byte is 0.017.
 LOGIT_TOLERANCE = 1e-4
+ORIENTATION = 274  # EXIF's tag.
+CLASSES = ["B", "a10", "a_1", "b"]
 KINDS: list[tuple[str, str, dict[str, Any]]] = [
     ("RGB", "JPEG", {"subsampling": 0}),
     ("RGB", "JPEG", {"subsampling": 1}),
@@ -28,6 +30,12 @@ KINDS: list[tuple[str, str, dict[str, Any]]] = [
     ("LA", "PNG", {}),
     ("P", "PNG", {}),
     ("1", "PNG", {}),
+    ("RGB", "WEBP", {}),
+    ("RGBA", "WEBP", {"lossless": True}),
+    ("RGB", "TIFF", {"compression": "tiff_lzw"}),
+    ("RGB", "BMP", {}),
+    ("P", "GIF", {}),
+    ("RGB", "PPM", {}),
 ]
 SIZES = [(375, 500), (500, 333), (256, 343), (13, 17), (40, 700), (901, 640)]
 
@@ -41,11 +49,18 @@ def write_images(folder: Path) -> None:
         bands = "CMYK" if mode == "CMYK" else "RGBA"
         coarse = Image.frombytes(bands, (width // 3, height // 3), random.bytes(4 * height * width))
         image = coarse.resize((width, height), Image.Resampling.NEAREST)
-        path = folder / ["b", "B", "a_1", "a10"][index % 4] / f"{index}.JPEG"
+        path = folder / CLASSES[index % 4] / f"{index}.JPEG"
         path.parent.mkdir(parents=True, exist_ok=True)
+        exif = Image.Exif()
+        exif[ORIENTATION] = index % 8 + 1
         (image.convert("RGB") if mode == "P" else image).convert(mode).save(
-            path, container, **options
+            path, container, exif=exif, **options
         )
+
+
+def as_a_viewer_shows(path: str) -> Image.Image:
+    upright = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
 
 
 def expected_rows(folder: Path, resize: int, crop: int, interpolation: str) -> Tensor:
@@ -55,7 +70,8 @@ def expected_rows(folder: Path, resize: int, crop: int, interpolation: str) -> T
         transforms.ToTensor(),
         transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
-    return torch.stack([row for row, _ in datasets.ImageFolder(folder, transforms.Compose(steps))])
+    images = datasets.ImageFolder(folder, transforms.Compose(steps), loader=as_a_viewer_shows)
+    return torch.stack([row for row, _ in images])
 
 
 def identity_mlp(size: int) -> dict[str, Tensor]:
@@ -72,6 +88,7 @@ def identity_mlp(size: int) -> dict[str, Tensor]:
 def logits_of(program: Path, folder: Path, weights: dict[str, Tensor], *flags: object) -> Tensor:
     save_file(weights, folder / "weights")
     files = ["--weights", folder / "weights", "--data", folder / "images"]
+    files += ["--class-names", ",".join(CLASSES)]
     run(program, "eval", *files, "--precision", "fp32", "--save-outputs", folder / "out", *flags)
     return load_file(folder / "out")["logits"]
 

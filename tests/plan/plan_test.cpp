@@ -162,7 +162,7 @@ TEST(Plan, RefusesOneValuePerChannel) {
   EXPECT_ERROR(plan(model, {.batch = 7, .micro_batches = 4}), InvalidArgument, "layer4.0.bn1",
                "one value per channel", "fewer micro-batches");
   EXPECT_EQ(plan(model, {.batch = 1, .inference_only = true}).memory()[0].gradients, 0);
-  EXPECT_EQ(plan(model, {.stages = 2, .batch = 7}).micro_batch_rows(), (Counts{3, 2, 2}));
+  EXPECT_EQ(plan(model, {.stages = 2, .batch = 7}).micro_batch_rows(), Counts{7});
 }
 
 TEST(Plan, RefusesWrongRequests) {

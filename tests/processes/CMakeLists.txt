@@ -42,7 +42,7 @@ if(TARGET millrace_simgpu)
 endif()
 
 millrace_test(mpirun_test SOURCES mpirun_test.cpp ../cli/process.cpp
-  LINKS millrace_data nlohmann_json::nlohmann_json util)
+  LINKS millrace_data PNG::PNG util)
 target_compile_definitions(mpirun_test PRIVATE ${programs})
 add_dependencies(mpirun_test millrace_programs)
 

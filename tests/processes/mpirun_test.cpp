@@ -102,6 +102,33 @@ TEST_F(Mpirun, RanksAugmentAndSkipImagesAsOneProcessDoes) {
   EXPECT_TRUE(read_file(folder / "one") == read_file(folder / "two"));
 }
 
+TEST_F(Mpirun, ABadRowOnOneRankKeepsWhatWasLearned) {
+  for (int i = 10; i < 50; ++i) {
+    write_file(folder / (i < 14 ? "photos/a/" : "photos/b/") + std::to_string(i) + ".png",
+               i == 15 ? "" : png_contents(noise_picture(4, 4, i)));
+  }
+  const Finished two = run_two("train --model mlp --data photos --batch 2 --no-shuffle --save w");
+  EXPECT_EQ(two.status, 2);
+  EXPECT_THAT(two.err, HasSubstr("'photos/b/15.png' is empty"));
+  const std::size_t start = two.err.find("--resume w.step-");
+  ASSERT_NE(start, std::string::npos) << two.err;
+  (void)json_of("train " + two.err.substr(start, two.err.find('\n', start) - start));
+  EXPECT_TRUE(std::filesystem::exists(folder / "w"));
+}
+
+TEST_F(Mpirun, AFileWithAnotherLabelIsAnotherDataSet) {
+  const std::string png = png_contents(noise_picture(4, 4, 0));
+  for (int i = 1000; i < 1100; ++i) {  // At this size, the rows that are compared miss that file.
+    write_file(folder / (i < 1050 ? "one/a/" : "one/b/") + std::to_string(i) + ".png", png);
+  }
+  std::filesystem::copy(folder / "one", folder / "two", std::filesystem::copy_options::recursive);
+  std::filesystem::rename(folder / "two/a/1049.png", folder / "two/b/1049.png");
+  const Finished finished = run_two(
+      "train --model resnet18 --image-size 1024 --batch 2 --steps 0 --data one", "--data two");
+  EXPECT_EQ(finished.status, 2);
+  EXPECT_THAT(finished.err, HasSubstr("the data's values"));
+}
+
 TEST_F(Mpirun, TrainsToTheWeightsOfOneProcess) {
   expect_the_weights_of_one_process("");
 }
@@ -152,7 +179,7 @@ TEST_F(Mpirun, ASignalToOneRankSavesAStepThatOneProcessResumes) {
   const Finished finished = ranks.finish();
   EXPECT_EQ(finished.status, 128 + SIGTERM) << finished.err;
   const std::int64_t done = occurrences(read_file(folder / "log"), "\n");
-  EXPECT_EQ(occurrences(finished.err, "interrupted after step " + std::to_string(done) + ";"), 1);
+  EXPECT_EQ(occurrences(finished.err, "interrupted after step " + std::to_string(done) + "\n"), 1);
 
   const std::string rest = "--replicas 2 --steps " + std::to_string(done + 2);
   EXPECT_EQ(json_of("train --resume a --save resumed " + rest).at("losses").size(), 2);

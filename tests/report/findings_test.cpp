@@ -75,5 +75,19 @@ TEST(Findings, ASweepOpensWithItsBestPointEvenIfOneDeviceWins) {
   EXPECT_THAT(findings(study).at(0), HasSubstr("one device is 2.00x as fast"));
 }
 
+TEST(Findings, NoAdviceLeavesBatchNormTooFewRows) {
+  const Study study = study_on_h100(models::by_name("resnet18", {}), {.stages = 2, .batch = 32});
+  EXPECT_THAT(findings(study), Contains(HasSubstr("use a batch of 128 in 8 micro-batches")));
+  EXPECT_THAT(findings(study), Not(Contains(HasSubstr("more micro-batches"))));
+}
+
+TEST(Findings, ASweepAlsoNamesTheFastestSizeThatSuitsBatchNorm) {
+  Study study = study_of_costs({{1, 1, 1, 0}}, {.stages = 2});
+  study.sweep = small_sweep();
+  study.sweep[3].starves_batch_norm = true;
+  EXPECT_THAT(findings(study).at(0), HasSubstr("The best micro-batch size is 3"));
+  EXPECT_THAT(findings(study).at(1), HasSubstr("The fastest that keeps them is 6"));
+}
+
 }  // namespace
 }  // namespace millrace::test

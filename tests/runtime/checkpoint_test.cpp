@@ -197,5 +197,40 @@ TEST_F(Training, AnEnsembleResumesExactly) {
   EXPECT_ERROR(larger.member(0).load_weights(folder.file("one")), DataError, "read_weights");
 }
 
+/// As in PyTorch, whose Adam counts steps for each parameter: a first step moves every weight by
+/// the learning rate, and the second follows from the formula.
+TEST_F(Training, AThawedParameterStartsItsOwnBiasCorrection) {
+  const TemporaryFolder folder;
+  const Model model = chain(2);
+  const TensorMap rows = random_batch(model, 4, 1);
+  const Adam adam{.lr = 0.01, .epsilon = 1e-12};
+  Trainer frozen = make_trainer(
+      model, {{.batch = 4, .parameter_groups = {{.names = {"fc1"}, .frozen = true}}}, adam});
+  for (int step = 0; step < 30; ++step) {
+    frozen.step(views_of(rows));
+  }
+  save_checkpoint(frozen, folder.file("state"));
+  std::vector<double> mean(frozen.weights().at("fc1.bias").shape()[0]);
+  std::vector<double> square(mean.size());
+  for (const int step : {1, 2}) {  // Each from a file, so the count is stored too.
+    Trainer thawed = make_trainer(model, {{.stages = step, .batch = 4}, adam});
+    load_checkpoint(thawed, folder.file("state"));
+    const Tensor before = thawed.weights().at("fc1.bias");
+    thawed.forward_backward(views_of(rows));
+    const Tensor gradient = thawed.gradients().at("fc1.bias");
+    thawed.update();
+    const Tensor after = thawed.weights().at("fc1.bias");
+    for (std::size_t i = 0; i < mean.size(); ++i) {
+      const double g = gradient.values<float>()[i];
+      mean[i] = 0.9 * mean[i] + 0.1 * g;
+      square[i] = 0.999 * square[i] + 0.001 * g * g;
+      const double moved = 0.01 * mean[i] / (1 - std::pow(0.9, step)) /
+                           (std::sqrt(square[i] / (1 - std::pow(0.999, step))) + 1e-12);
+      EXPECT_NEAR(before.values<float>()[i] - after.values<float>()[i], moved, 1e-6) << step;
+    }
+    save_checkpoint(thawed, folder.file("state"));
+  }
+}
+
 }  // namespace
 }  // namespace millrace::test

@@ -32,7 +32,7 @@ TEST(ProfileFile, ADamagedOrNewerOneIsRefusedWithTheCause) {
   };
   EXPECT_ERROR(load(R"({"format": "millrace-profile", "vers)"), DataError, "profile", "again");
   EXPECT_ERROR(load("[1, 2]"), DataError, "format");
-  EXPECT_ERROR(load(std::string(100'000, '[')), DataError, "nested");
+  EXPECT_ERROR(load(std::string(100'000, '[')), DataError, "nests");
   EXPECT_ERROR(load(R"({"format": "millrace-profile", "version": 2})"), DataError, "version 2");
   EXPECT_ERROR(load(R"({"format": "millrace-profile", "version": 1})"), DataError, "source");
 }

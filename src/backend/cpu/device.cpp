@@ -6,9 +6,9 @@
 #include "backend/cpu/host.hpp"
 #include "backend/cpu/joint_collective.hpp"
 #include "backend/cpu/ops.hpp"
-#include "core/text.hpp"
 #include "kernels/cpu/blas.hpp"
 #include "kernels/cpu/team.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cpu {
 namespace {
@@ -41,8 +41,8 @@ class Device final : public core::Device {
   std::unique_ptr<core::Ops> create_ops(core::Stream& stream,
                                         const core::OpsOptions& options) override {
     if (options.precision != Precision::fp32) {
-      core::fail("{} computes in fp32 only, not in {}; use fp32, or a GPU", info_.name,
-                 to_string(options.precision));
+      support::fail("{} computes in fp32 only, not in {}; use fp32, or a GPU", info_.name,
+                    to_string(options.precision));
     }
     return make_ops(dynamic_cast<Stream&>(stream), options.workspace, info_.threads, cores_);
   }
@@ -52,7 +52,8 @@ class Device final : public core::Device {
   std::unique_ptr<core::Collective> create_collective(
       std::span<core::Device* const> ranks) override {
     if (ranks.size() < 2) {
-      core::fail("a collective over {} ranks has nothing to sum; give two or more", ranks.size());
+      support::fail("a collective over {} ranks has nothing to sum; give two or more",
+                    ranks.size());
     }
     for (core::Device* rank : ranks) {
       require_cpu(*rank);
@@ -71,7 +72,8 @@ class Device final : public core::Device {
  private:
   void require_cpu(core::Device& other) const {
     if (dynamic_cast<Device*>(&other) == nullptr) {
-      core::fail("{} cannot work with {}; use devices of one kind", info_.name, other.info().name);
+      support::fail("{} cannot work with {}; use devices of one kind", info_.name,
+                    other.info().name);
     }
   }
 
@@ -83,12 +85,12 @@ class Device final : public core::Device {
 void check_request(const std::vector<int>& ordinals, const DeviceOptions& options) {
   for (const int ordinal : ordinals) {
     if (ordinal < 0 || ordinal >= kMaxDevices) {
-      core::fail("there is no device cpu:{}; use cpu:0 to cpu:{}", ordinal, kMaxDevices - 1);
+      support::fail("there is no device cpu:{}; use cpu:0 to cpu:{}", ordinal, kMaxDevices - 1);
     }
   }
   if (options.threads < 0 || options.threads > kMaxThreads) {
-    core::fail("a CPU device cannot have {} threads; give 1 to {}, or 0 to divide the cores",
-               options.threads, kMaxThreads);
+    support::fail("a CPU device cannot have {} threads; give 1 to {}, or 0 to divide the cores",
+                  options.threads, kMaxThreads);
   }
 }
 

@@ -14,8 +14,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/text.hpp"
 #include "kernels/cpu/blas.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cpu {
 namespace {
@@ -125,8 +125,8 @@ void apply_limit(const std::string& folder, const MemoryFiles& files, HostMemory
 }
 
 [[noreturn]] void refuse_allocation(std::int64_t bytes) {
-  core::fail<OutOfMemory>("the host cannot provide {} of memory; use a smaller batch or model",
-                          core::format_bytes(bytes));
+  support::fail<OutOfMemory>("the host cannot provide {} of memory; use a smaller batch or model",
+                             support::format_bytes(bytes));
 }
 
 }  // namespace

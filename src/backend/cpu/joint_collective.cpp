@@ -9,8 +9,8 @@
 
 #include "backend/cpu/collective.hpp"
 #include "backend/cpu/stream.hpp"
-#include "core/text.hpp"
 #include "kernels/cpu/kernels.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cpu {
 namespace {
@@ -129,7 +129,7 @@ class JointCollective final : public core::Collective {
 std::unique_ptr<core::Collective> make_joint_collective(int local_ranks, core::Peers& peers) {
   std::unique_ptr<core::Channel> channel = peers.open_channel();
   if (!channel) {
-    core::fail(
+    support::fail(
         "CPU devices in several processes sum their gradients through MPI; make the group from "
         "MPI, or use GPUs");
   }

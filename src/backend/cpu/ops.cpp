@@ -4,8 +4,8 @@
 #include <system_error>
 
 #include "backend/cpu/host.hpp"
-#include "core/text.hpp"
 #include "kernels/cpu/kernels.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cpu {
 namespace {
@@ -26,7 +26,7 @@ void require_blas_sizes(const core::ConvShape& shape) {
   constexpr int64_t kLimit = std::numeric_limits<int>::max();
   const int64_t inputs = shape.input.channels * shape.window.height * shape.window.width;
   if (inputs > kLimit || shape.out_channels > kLimit) {
-    core::fail(
+    support::fail(
         "a layer from {} to {} values a position passes BLAS's limit of {}; make it narrower",
         inputs, shape.out_channels, kLimit);
   }
@@ -158,15 +158,15 @@ class Ops final : public core::Ops {
 std::unique_ptr<core::Ops> make_ops(Stream& stream, std::span<std::byte> workspace, int threads,
                                     const std::vector<int>& cores) {
   if (std::ssize(workspace) < core::kMinimumWorkspace) {
-    core::fail("a workspace of {} is too small for the CPU's kernels; give it at least {}",
-               core::format_bytes(std::ssize(workspace)),
-               core::format_bytes(core::kMinimumWorkspace));
+    support::fail("a workspace of {} is too small for the CPU's kernels; give it at least {}",
+                  support::format_bytes(std::ssize(workspace)),
+                  support::format_bytes(core::kMinimumWorkspace));
   }
   try {
     return std::make_unique<Ops>(stream, workspace, threads, cores);
   } catch (const std::system_error& error) {
-    core::fail<DeviceError>("cannot start {} threads for a CPU device ({}); use fewer threads",
-                            threads, error.what());
+    support::fail<DeviceError>("cannot start {} threads for a CPU device ({}); use fewer threads",
+                               threads, error.what());
   }
 }
 

@@ -4,7 +4,7 @@
 #include <system_error>
 
 #include "backend/cpu/host.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cpu {
 
@@ -47,7 +47,7 @@ double Event::seconds_since(core::Event& earlier) {
 
 const std::shared_ptr<Marker>& Event::latest() const {
   if (!latest_) {
-    core::fail<DeviceError>("an event was used before it was recorded; record it first");
+    support::fail<DeviceError>("an event was used before it was recorded; record it first");
   }
   return latest_;
 }
@@ -60,8 +60,8 @@ Stream::Stream(std::string device_name, const std::vector<int>& cores)
       serve();
     });
   } catch (const std::system_error& error) {
-    core::fail<DeviceError>("{} cannot start a thread ({}); use fewer devices or threads",
-                            device_name_, error.what());
+    support::fail<DeviceError>("{} cannot start a thread ({}); use fewer devices or threads",
+                               device_name_, error.what());
   }
 }
 
@@ -118,11 +118,11 @@ void Stream::fill_zero(void* destination, std::int64_t bytes) {
 }
 
 std::unique_ptr<core::Graph> Stream::capture(const std::function<void()>& /*enqueue*/) {
-  core::fail<DeviceError>("{} cannot capture graphs; enqueue the work directly", device_name_);
+  support::fail<DeviceError>("{} cannot capture graphs; enqueue the work directly", device_name_);
 }
 
 void Stream::launch(core::Graph& /*graph*/) {
-  core::fail<DeviceError>("{} cannot launch graphs; enqueue the work directly", device_name_);
+  support::fail<DeviceError>("{} cannot launch graphs; enqueue the work directly", device_name_);
 }
 
 void Stream::push(Item item) {

@@ -5,7 +5,6 @@ millrace_library(millrace_cuda
     convolutions.cpp descriptor.cpp device.cpp engine_chooser.cpp engine_trial.cpp fastest.cpp
     gemm.cpp inventory.cpp link.cpp ops.cpp sensor.cpp status.cpp stream.cpp watchdog.cpp
   LINKS millrace_core ${CMAKE_DL_LIBS})
-target_link_libraries(millrace_cuda PRIVATE nlohmann_json::nlohmann_json)
 target_include_directories(millrace_cuda SYSTEM PRIVATE ${MILLRACE_CUDA_INCLUDE_DIRS})
 set_target_properties(millrace_cuda PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 

@@ -1,12 +1,12 @@
 #include "backend/cuda/autotune_cache.hpp"
 
 #include <fstream>
-#include <random>
+#include <iterator>
 #include <utility>
 
-#include <nlohmann/json.hpp>
-
-#include "core/text.hpp"
+#include "support/file.hpp"
+#include "support/json.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -27,25 +27,6 @@ bool starts_like_cache(std::istream& file) {
   return expected.starts_with(start);
 }
 
-std::error_code replace_file(const std::filesystem::path& path, const std::string& text) {
-  std::error_code error;
-  if (path.has_parent_path()) {
-    std::filesystem::create_directories(path.parent_path(), error);
-  }
-  const std::string temporary = fmt::format("{}.{:x}.tmp", path.string(), std::random_device()());
-  std::ofstream file(temporary);
-  file << text << '\n';
-  file.close();
-  if (file) {
-    std::filesystem::rename(temporary, path, error);
-  } else if (!error) {
-    error = {errno != 0 ? errno : EIO, std::generic_category()};
-  }
-  std::error_code ignored;
-  std::filesystem::remove(temporary, ignored);
-  return error;
-}
-
 }  // namespace
 
 std::optional<std::string> AutotuneCache::find(const std::string& key) {
@@ -62,8 +43,12 @@ void AutotuneCache::store(const std::string& key, const std::string& engine) {
   }
   (*choices)[key] = engine;
   const nlohmann::json document{{kVersionKey, kCacheVersion}, {"choices", *choices}};
-  if (const std::error_code error = replace_file(path_, document.dump(2))) {
-    warn_once(fmt::format("cannot be written ({}); choose another path", error.message()));
+  std::error_code reported_when_written;
+  std::filesystem::create_directories(path_.parent_path(), reported_when_written);
+  try {
+    support::replace_file(path_, document.dump(2) + "\n");
+  } catch (const Error& error) {
+    warn_once(fmt::format("cannot be written: {}", error.what()));
   }
 }
 
@@ -86,16 +71,20 @@ std::optional<AutotuneCache::Choices> AutotuneCache::read() {
         "choose another path");
     return std::nullopt;
   }
+  Choices choices;
   try {
-    const nlohmann::json document = nlohmann::json::parse(file);
-    if (document.at(kVersionKey) == kCacheVersion) {
-      return document.at("choices").get<Choices>();
-    }
-    warn_once("has another format version, and is started afresh");
-  } catch (const nlohmann::json::exception&) {
+    support::read_json(std::string(std::istreambuf_iterator<char>(file), {}),
+                       [&](const nlohmann::json& document) {
+                         if (document.at(kVersionKey) == kCacheVersion) {
+                           document.at("choices").get_to(choices);
+                         } else {
+                           warn_once("has another format version, and is started afresh");
+                         }
+                       });
+  } catch (const DataError&) {
     warn_once("is damaged, and is started afresh");
   }
-  return Choices{};
+  return choices;
 }
 
 void AutotuneCache::warn_once(const std::string& problem) {

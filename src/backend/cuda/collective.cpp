@@ -9,7 +9,7 @@
 #include "backend/cuda/collective_checks.hpp"
 #include "backend/cuda/stream.hpp"
 #include "core/peers.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -229,7 +229,7 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
     }
     const double limit = call.patience * devices_.front()->options().timeout_seconds;
     if ((call.stalled_seconds += seconds) >= limit) {
-      core::fail<DeviceError>(
+      support::fail<DeviceError>(
           "{}: {} has not ended {} s after all {} ranks entered it, so NCCL's network or a link "
           "between the GPUs has failed; set NCCL_DEBUG=INFO to see which it uses, or raise the "
           "timeout",
@@ -286,14 +286,14 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
 std::unique_ptr<core::Collective> make_collective(std::span<core::Device* const> ranks,
                                                   core::Peers* peers) {
   if (ranks.size() * (peers != nullptr ? peers->place().count : 1) < 2) {
-    core::fail("a collective needs two or more devices, and got {}", ranks.size());
+    support::fail("a collective needs two or more devices, and got {}", ranks.size());
   }
   std::vector<CudaDevice*> devices;
   for (core::Device* rank : ranks) {
     devices.push_back(&CudaDevice::of(*rank));
   }
   require_distinct_gpus(devices, peers);
-  if (core::environment("CUDA_LAUNCH_BLOCKING") == "1") {
+  if (support::environment("CUDA_LAUNCH_BLOCKING") == "1") {
     devices.front()->warn(
         "CUDA_LAUNCH_BLOCKING=1 can deadlock the all-reduce between replicas; unset it, or debug "
         "with one replica");

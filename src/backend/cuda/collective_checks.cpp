@@ -5,7 +5,7 @@
 
 #include "core/peers.hpp"
 #include "core/random.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -28,7 +28,7 @@ std::vector<std::string> keys_of_ranks(const std::vector<CudaDevice*>& devices, 
   for (const std::string& part : peers != nullptr ? peers->gather(own) : std::vector{own}) {
     all += part;
   }
-  return core::words_of(all);
+  return support::words_of(all);
 }
 
 /// "replicas 0 and 2", for the first two with one key; empty if all differ.
@@ -51,14 +51,14 @@ float summand(std::int64_t element) {
 
 void require_distinct_gpus(const std::vector<CudaDevice*>& devices, core::Peers* peers) {
   // NCCL takes processes with different values for different hosts, and then lets them share a GPU.
-  const std::string host_id = core::environment("NCCL_HOSTID");
+  const std::string host_id = support::environment("NCCL_HOSTID");
   const auto digest = [](const std::string& text) {
     return std::to_string(std::hash<std::string>()(text));
   };
   std::string twins = first_twins(keys_of_ranks(
       devices, peers, [&](const Gpu& gpu) { return digest(host_id) + gpu.info.uuid; }));
   if (!twins.empty()) {
-    core::fail(
+    support::fail(
         "{} have a stage on the same GPU (this process has it on {}), which NCCL forbids; give "
         "each "
         "replica GPUs of its own, or use the repeated entries as stages",
@@ -70,7 +70,7 @@ void require_distinct_gpus(const std::vector<CudaDevice*>& devices, core::Peers*
   int version = 0;
   tolerate(ncclGetVersion(&version));
   if (!twins.empty() && version < kFirstNcclWithMig) {
-    core::fail(
+    support::fail(
         "{} are on MIG slices of one card, which NCCL cannot join before version 2.31; use the "
         "slices as stages or for an ensemble, or put the replicas on different cards",
         twins);
@@ -83,13 +83,13 @@ void require_sound_links(const std::vector<CudaDevice*>& devices) {
       devices[first]->connect(*devices[second]);
     }
   }
-  if (core::environment("NCCL_P2P_DISABLE") == "1" ||
-      core::environment("NCCL_P2P_LEVEL") == "LOC") {
+  if (support::environment("NCCL_P2P_DISABLE") == "1" ||
+      support::environment("NCCL_P2P_LEVEL") == "LOC") {
     return;
   }
   for (const CudaDevice* device : devices) {
     if (!device->corrupting_peer().empty()) {
-      core::fail(
+      support::fail(
           "the peer link between {} and {} corrupts data, and NCCL may send gradients over "
           "it; {}",
           device->info().name, device->corrupting_peer(), kAvoidPeerLinks);
@@ -137,8 +137,8 @@ void require_right_sums(core::Collective& collective, const std::vector<CudaDevi
   const std::vector<std::string> verdicts = keys_of_ranks(
       devices, peers, [&](const Gpu&) { return std::string(right ? "right" : "wrong"); });
   if (std::count(verdicts.begin(), verdicts.end(), "wrong") > 0) {
-    core::fail("a test all-reduce gave wrong sums, so a link between the GPUs corrupts data; {}",
-               kAvoidPeerLinks);
+    support::fail("a test all-reduce gave wrong sums, so a link between the GPUs corrupts data; {}",
+                  kAvoidPeerLinks);
   }
 }
 

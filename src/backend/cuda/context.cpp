@@ -1,6 +1,6 @@
 #include "backend/cuda/context.hpp"
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -19,7 +19,7 @@ void* driver_symbol(int ordinal, const char* name) {
   check(cudaGetDriverEntryPointByVersion(name, &function, kEntryPointVersion, cudaEnableDefault),
         ordinal, "cudaGetDriverEntryPointByVersion");
   if (function == nullptr) {
-    core::fail<DeviceError>("cuda:{}: the driver lacks {}; reinstall it", ordinal, name);
+    support::fail<DeviceError>("cuda:{}: the driver lacks {}; reinstall it", ordinal, name);
   }
   return function;
 }

@@ -4,7 +4,7 @@
 #include <array>
 #include <climits>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -47,8 +47,8 @@ const PassAttributes& attributes_of(core::ConvPass pass) {
 
 Descriptor accepted(Descriptor descriptor, const ConvProblem& problem) {
   if (const cudnnStatus_t status = descriptor.try_finalize(); status != CUDNN_STATUS_SUCCESS) {
-    core::fail("cuDNN refuses the {}: {}; change the layer's shape or the precision",
-               name_of(problem), explain(status));
+    support::fail("cuDNN refuses the {}: {}; change the layer's shape or the precision",
+                  name_of(problem), explain(status));
   }
   return descriptor;
 }
@@ -57,7 +57,7 @@ Descriptor accepted(Descriptor descriptor, const ConvProblem& problem) {
 Descriptor make_tensor(const ConvProblem& problem, int ordinal, std::int64_t id,
                        const core::ImageShape& shape) {
   if (shape.elements() > INT_MAX) {
-    core::fail(
+    support::fail(
         "the {} has a tensor of {} elements, which is too large for cuDNN (at most {}); use "
         "smaller micro-batches or images",
         name_of(problem), shape.elements(), INT_MAX);

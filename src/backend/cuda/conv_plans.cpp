@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {

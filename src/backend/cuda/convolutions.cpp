@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/stream.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 
@@ -18,8 +18,8 @@ void Convolutions::prepare(const core::ConvShape& shape, core::ConvPass pass) {
   const ConvProblem problem{shape, pass, options_.precision,
                             std::ssize(options_.workspace) - scratch};
   if (problem.workspace_bytes <= 0) {
-    core::fail("the {} needs more than {} of workspace for its result; raise the workspace",
-               name_of(problem), core::format_bytes(scratch));
+    support::fail("the {} needs more than {} of workspace for its result; raise the workspace",
+                  name_of(problem), support::format_bytes(scratch));
   }
   if (!handle_) {
     open_handle();
@@ -84,8 +84,8 @@ Convolutions::Prepared* Convolutions::find(const core::ConvShape& shape, core::C
 Convolutions::Prepared& Convolutions::require(const core::ConvShape& shape, core::ConvPass pass) {
   Prepared* prepared = find(shape, pass);
   if (prepared == nullptr) {
-    core::fail("the {} was not prepared; call prepare_conv first",
-               name_of({shape, pass, options_.precision}));
+    support::fail("the {} was not prepared; call prepare_conv first",
+                  name_of({shape, pass, options_.precision}));
   }
   return *prepared;
 }

@@ -10,7 +10,7 @@
 #include "backend/cuda/link.hpp"
 #include "backend/cuda/ops.hpp"
 #include "backend/cuda/stream.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -23,10 +23,10 @@ core::Memory allocate_with(const Context& context, std::int64_t bytes, const cha
   const cudaError_t status = allocate(&data, std::max(bytes, core::kAlignment));
   if (status == cudaErrorMemoryAllocation) {
     tolerate(status);
-    core::fail<OutOfMemory>(
+    support::fail<OutOfMemory>(
         "cuda:{} cannot allocate {} of {} memory; free some, or use smaller micro-batches or more "
         "stages",
-        context.ordinal(), core::format_bytes(bytes), kind);
+        context.ordinal(), support::format_bytes(bytes), kind);
   }
   check(status, context.ordinal(), "allocating memory");
   return context.own(static_cast<std::byte*>(data), release);
@@ -35,7 +35,7 @@ core::Memory allocate_with(const Context& context, std::int64_t bytes, const cha
 constexpr int kMostHardwareQueues = 32;
 
 int hardware_queues() {
-  const std::string setting = core::environment("CUDA_DEVICE_MAX_CONNECTIONS");
+  const std::string setting = support::environment("CUDA_DEVICE_MAX_CONNECTIONS");
   const auto queues = std::strtol(setting.c_str(), nullptr, 10);
   return queues > 0 ? static_cast<int>(std::min<long>(queues, kMostHardwareQueues)) : 8;
 }
@@ -78,7 +78,7 @@ void CudaDevice::count_streams(int change) {
 CudaDevice& CudaDevice::of(core::Device& device) {
   auto* gpu = dynamic_cast<CudaDevice*>(&device);
   if (gpu == nullptr) {
-    core::fail("{} is not a GPU; use devices of one kind", device.info().name);
+    support::fail("{} is not a GPU; use devices of one kind", device.info().name);
   }
   return *gpu;
 }
@@ -96,7 +96,7 @@ void CudaDevice::check_residence(const std::string& name, const TensorView& view
                 [&] { return cudaPointerGetAttributes(&found, view.data); });
   if (found.type == cudaMemoryTypeDevice &&
       (view.residence != Residence::gpu || view.gpu != found.device)) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "'{0}' lies on cuda:{1}, which its view does not say; set its residence to Residence::gpu "
         "and its gpu to {1}",
         name, found.device);
@@ -104,7 +104,7 @@ void CudaDevice::check_residence(const std::string& name, const TensorView& view
   const bool plain = found.type == cudaMemoryTypeUnregistered;
   if ((plain && view.residence != Residence::host) ||
       (found.type == cudaMemoryTypeHost && view.residence == Residence::gpu)) {
-    core::fail<DataError>(
+    support::fail<DataError>(
         "'{}' lies in {} host memory, which its view does not say; set its residence to "
         "Residence::host{}",
         name, plain ? "plain" : "pinned", plain ? ", or pin it for these devices" : "");
@@ -138,13 +138,13 @@ std::unique_ptr<core::Ops> CudaDevice::create_ops(core::Stream& stream,
                                                   const core::OpsOptions& options) {
   const std::vector<Precision>& precisions = gpu_.info.precisions;
   if (std::find(precisions.begin(), precisions.end(), options.precision) == precisions.end()) {
-    core::fail("{} ({}) is sm_{}, and {} needs sm_80 or later; use fp32", gpu_.info.name,
-               gpu_.info.description, gpu_.capability, to_string(options.precision));
+    support::fail("{} ({}) is sm_{}, and {} needs sm_80 or later; use fp32", gpu_.info.name,
+                  gpu_.info.description, gpu_.capability, to_string(options.precision));
   }
   if (std::ssize(options.workspace) < core::kMinimumWorkspace) {
-    core::fail("a workspace of {} is too small for {}; give it at least {}",
-               core::format_bytes(std::ssize(options.workspace)), gpu_.info.name,
-               core::format_bytes(core::kMinimumWorkspace));
+    support::fail("a workspace of {} is too small for {}; give it at least {}",
+                  support::format_bytes(std::ssize(options.workspace)), gpu_.info.name,
+                  support::format_bytes(core::kMinimumWorkspace));
   }
   return make_ops(*this, stream, options);
 }

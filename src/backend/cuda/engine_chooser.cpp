@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -94,16 +94,16 @@ std::vector<Engine> EngineChooser::candidates(
     }
   }
   if (!failure.empty()) {
-    core::fail<DeviceError>("no engine works for the {}: {}", name_of(problem), failure);
+    support::fail<DeviceError>("no engine works for the {}: {}", name_of(problem), failure);
   }
   if (least_workspace) {
-    core::fail(
+    support::fail(
         "on cuda:{}, cuDNN needs {} of workspace for the {}, and has {}; raise the workspace or "
         "use smaller micro-batches",
-        context_.ordinal(), core::format_bytes(*least_workspace), name_of(problem),
-        core::format_bytes(problem.workspace_bytes));
+        context_.ordinal(), support::format_bytes(*least_workspace), name_of(problem),
+        support::format_bytes(problem.workspace_bytes));
   }
-  core::fail(
+  support::fail(
       "on cuda:{}, cuDNN has no deterministic engine for the {}; change the layer's shape or the "
       "precision",
       context_.ordinal(), name_of(problem));

@@ -12,7 +12,7 @@
 #include "backend/cuda/fastest.hpp"
 #include "backend/cuda/stream.hpp"
 #include "core/random.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -175,8 +175,8 @@ void EngineTrial::check(const Engine& engine) {
   site_.stream->download(answer, found, sizeof(*found));
   site_.stream->synchronize();
   if (*answer != 0) {
-    core::fail<DeviceError>("{}: cuDNN's {} gives a wrong result; try another version of cuDNN",
-                            device_.info().name, engine.name());
+    support::fail<DeviceError>("{}: cuDNN's {} gives a wrong result; try another version of cuDNN",
+                               device_.info().name, engine.name());
   }
 }
 

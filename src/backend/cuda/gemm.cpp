@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -63,7 +63,7 @@ void Gemm::weight_gradient(const core::LinearShape& shape, const void* x, const 
 void Gemm::multiply(const Product& product) {
   if (const std::int64_t side = std::max({product.rows, product.columns, product.depth});
       side > INT_MAX) {
-    core::fail("a matrix with a side of {} is too large for cuBLAS; use a smaller layer", side);
+    support::fail("a matrix with a side of {} is too large for cuBLAS; use a smaller layer", side);
   }
   const auto narrow = [](std::int64_t value) { return static_cast<int>(value); };
   const cudaDataType_t type = precision_ == Precision::bf16 ? CUDA_R_16BF : CUDA_R_32F;

@@ -7,8 +7,8 @@
 
 #include "backend/cuda/context.hpp"
 #include "backend/cuda/cuda.hpp"
-#include "core/text.hpp"
 #include "kernels/cuda/launchers.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -186,23 +186,24 @@ std::vector<DeviceInfo> describe() {
 Gpu find_usable_gpu(int ordinal) {
   const Census census = take_census();
   if (!census.problem.empty()) {
-    core::fail("cuda:{} cannot be used: {}", ordinal, census.problem);
+    support::fail("cuda:{} cannot be used: {}", ordinal, census.problem);
   }
   if (census.count == 0) {
-    core::fail(
+    support::fail(
         "there is no cuda:{}: no NVIDIA GPU with a driver is visible; check nvidia-smi and "
         "CUDA_VISIBLE_DEVICES, or use cpu:0",
         ordinal);
   }
   if (ordinal < 0 || ordinal >= census.count) {
-    core::fail(
+    support::fail(
         "there is no cuda:{}: the last visible GPU is cuda:{}; repeat a name to put several stages "
         "on one GPU",
         ordinal, census.count - 1);
   }
   Gpu gpu = inspect(ordinal, census.count);
   if (!gpu.info.problem.empty()) {
-    core::fail("cuda:{} ({}) cannot be used: {}", ordinal, gpu.info.description, gpu.info.problem);
+    support::fail("cuda:{} ({}) cannot be used: {}", ordinal, gpu.info.description,
+                  gpu.info.problem);
   }
   return gpu;
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/random.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -84,7 +84,7 @@ Route open_link(CudaDevice& first, CudaDevice& second, bool direct) {
   const std::string pair = fmt::format("{} and {}", first.info().name, second.info().name);
   const bool stays_on = there == Access::someone_elses || back == Access::someone_elses;
   if (!sound()) {
-    core::fail<DeviceError>(
+    support::fail<DeviceError>(
         "copies between {} deliver wrong bytes {}", pair,
         stays_on ? "over the peer link that this process has enabled; leave peer access off, or "
                    "turn off the IOMMU or PCIe ACS"

@@ -9,7 +9,7 @@
 #include <memory>
 
 #include "backend/cuda/status.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -45,12 +45,13 @@ class Nvml {
   // The code stays mapped, because NVML may leave threads behind.
   Nvml() : library_(::dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_NODELETE), ::dlclose) {
     if (!library_) {
-      core::fail<DeviceError>(
+      support::fail<DeviceError>(
           "NVML (libnvidia-ml.so.1) was not found; install the driver's utilities, or in a "
           "container add 'utility' to NVIDIA_DRIVER_CAPABILITIES");
     }
     if (const int status = call("nvmlInit_v2"); status != kNvmlSuccess) {
-      core::fail<DeviceError>("NVML did not start (status {}); check it with nvidia-smi", status);
+      support::fail<DeviceError>("NVML did not start (status {}); check it with nvidia-smi",
+                                 status);
     }
   }
   Nvml(const Nvml&) = delete;
@@ -113,8 +114,8 @@ Sensor open_sensor(int ordinal) {
   void* gpu = nullptr;
   if (const int status = nvml->call("nvmlDeviceGetHandleByPciBusId_v2", bus, &gpu);
       status != kNvmlSuccess) {
-    core::fail<DeviceError>("NVML finds no GPU at {} (status {}); check it with nvidia-smi", bus,
-                            status);
+    support::fail<DeviceError>("NVML finds no GPU at {} (status {}); check it with nvidia-smi", bus,
+                               status);
   }
   return [nvml, gpu] { return take_sample(*nvml, gpu); };
 }

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cuda {
 namespace {
@@ -46,7 +46,7 @@ const char* remedy_for(cublasStatus_t status) {
 }
 
 [[noreturn]] void throw_failure(int ordinal, const char* what, const std::string& cause) {
-  core::fail<DeviceError>("cuda:{}: {} failed: {}", ordinal, what, cause);
+  support::fail<DeviceError>("cuda:{}: {} failed: {}", ordinal, what, cause);
 }
 
 }  // namespace

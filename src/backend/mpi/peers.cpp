@@ -4,7 +4,7 @@
 
 #include "backend/mpi/mpi.hpp"
 #include "backend/mpi/poller.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::mpi {
 namespace {
@@ -16,8 +16,8 @@ constexpr int kHostChannel = 0;
 
 int message_size(std::size_t bytes) {
   if (bytes > std::numeric_limits<int>::max()) {
-    core::fail<DeviceError>("MPI cannot carry {} in one message; send less at a time",
-                            core::format_bytes(static_cast<std::int64_t>(bytes)));
+    support::fail<DeviceError>("MPI cannot carry {} in one message; send less at a time",
+                               support::format_bytes(static_cast<std::int64_t>(bytes)));
   }
   return static_cast<int>(bytes);
 }
@@ -115,8 +115,8 @@ std::shared_ptr<core::Peers> join(std::optional<int> communicator, const Process
     peers->await_start();
     return peers;
   } catch (const std::system_error& error) {
-    core::fail<DeviceError>("the thread for MPI cannot start ({}); raise the limit on threads",
-                            error.what());
+    support::fail<DeviceError>("the thread for MPI cannot start ({}); raise the limit on threads",
+                               error.what());
   }
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::mpi {
 namespace {

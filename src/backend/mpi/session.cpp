@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::mpi {
 namespace {
@@ -15,19 +15,20 @@ bool initialise(bool needs_programs_mpi) {
   MPI_Finalized(&finalized);
   MPI_Initialized(&initialized);
   if (finalized != 0) {
-    core::fail("MPI was finalised and cannot start again; keep one group for all the training");
+    support::fail("MPI was finalised and cannot start again; keep one group for all the training");
   }
   if (initialized != 0) {
     check(MPI_Query_thread(&level), "MPI_Query_thread");
     if (level < MPI_THREAD_MULTIPLE) {
-      core::fail(
+      support::fail(
           "MPI was initialised for one thread, but a group calls it from its own; use "
           "MPI_Init_thread with MPI_THREAD_MULTIPLE");
     }
     return false;
   }
   if (needs_programs_mpi) {
-    core::fail("a communicator was given before MPI was initialised; call MPI_Init_thread first");
+    support::fail(
+        "a communicator was given before MPI was initialised; call MPI_Init_thread first");
   }
   check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &level), "MPI_Init_thread");
   return true;
@@ -47,8 +48,8 @@ void check(int status, const char* call) {
     std::array<char, MPI_MAX_ERROR_STRING> text{};
     int length = 0;
     MPI_Error_string(status, text.data(), &length);
-    core::fail<DeviceError>("{} failed ({}); check the other ranks and the network", call,
-                            text.data());
+    support::fail<DeviceError>("{} failed ({}); check the other ranks and the network", call,
+                               text.data());
   }
 }
 
@@ -65,8 +66,8 @@ Session open_session(std::optional<int> communicator) {
   MPI_Comm original = communicator ? MPI_Comm_f2c(*communicator) : MPI_COMM_WORLD;
   // Open MPI gives a null pointer for a handle that it does not know.
   if (original == MPI_COMM_NULL || original == MPI_Comm{}) {
-    core::fail("{} stands for no communicator; give MPI_Comm_c2f of one that holds this process",
-               communicator.value_or(0));
+    support::fail("{} stands for no communicator; give MPI_Comm_c2f of one that holds this process",
+                  communicator.value_or(0));
   }
   session.work = duplicate(original);
   session.control = duplicate(original);

@@ -4,7 +4,7 @@
 #include <thread>
 #include <utility>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::mpi {
 namespace {

@@ -54,6 +54,7 @@ std::optional<BestPoint> run_point(std::vector<SweepPoint>& points, std::size_t 
   try {
     Job job = plan_job(point.setup, profile);
     point.plan = job.plan;
+    point.run.starves_batch_norm = job.plan.starves_batch_norm();
     if (job.tuning) {
       point.run.predicted_seconds = job.tuning->best.timeline.step_seconds;
     }
@@ -84,6 +85,9 @@ Report sweep_report(const std::vector<SweepPoint>& points, const BestPoint& best
     study.sweep.push_back(point.run);
   }
   report.json["best"] = point_json(points[best.index], points[0].run.measured_seconds);
+  const SweepRun* sound = best_for_training(study.sweep);
+  report.json["best_for_training"] =
+      sound != nullptr ? report.json["runs"][sound - study.sweep.data()] : Json();
   report.text = fmt::format("{}\nthe best: {}\n\n{}", model_text(best.job), pipeline_text(best.job),
                             sweep_text(study.sweep));
   report_findings(study, report);

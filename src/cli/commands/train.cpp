@@ -16,6 +16,8 @@
 #include "cli/study.hpp"
 #include "cli/text.hpp"
 #include "cli/weights_file.hpp"
+#include "support/printable.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cli {
 
@@ -74,7 +76,26 @@ Report training_report(const Job& job, const Loader& loader, const Training& tra
   return report;
 }
 
-void announce_dropped_rows(const Job& job, const Loader& loader, Console& console) {
+void announce_data(const Job& job, const Loader& loader, Console& console) {
+  constexpr std::size_t kMostListed = 20;
+  const Splits& data = job.workload.data;
+  std::map<std::int64_t, std::int64_t> rows;
+  for (std::int64_t row = 0; row < data.train->rows() && data.train->label(row); ++row) {
+    ++rows[data.train->label(row).value()];
+  }
+  const std::vector<std::string> names = data.train->class_names();
+  std::vector<std::string> classes;
+  classes.reserve(rows.size());
+  for (const auto& [label, count] : rows) {
+    classes.push_back(fmt::format(
+        "{} ({})", names.empty() ? std::to_string(label) : support::printable(names[label]),
+        count));
+  }
+  if (!classes.empty()) {
+    console.line(fmt::format("{} to train on and {} to score; classes: {}",
+                             counted(data.train->rows(), "row"), data.test ? data.test->rows() : 0,
+                             support::join(classes, kMostListed)));
+  }
   if (loader.dropped_rows() > 0) {
     console.line(fmt::format("each epoch drops {} of {}, too few for another batch",
                              counted(loader.dropped_rows(), "row"),
@@ -84,11 +105,8 @@ void announce_dropped_rows(const Job& job, const Loader& loader, Console& consol
 
 namespace {
 
-Report run_train(const Request& typed, Console& console) {
-  const Request request = with_resumed_settings(typed, console);
-  if (!request.checkpoint.empty()) {
-    catch_stop_requests();
-  }
+Report run_train(const Request& request, Console& console) {
+  catch_stop_requests();
   if (request.ensemble > 0) {
     return train_ensemble(request, console);
   }
@@ -104,7 +122,7 @@ Report run_train(const Request& typed, Console& console) {
       console.line(reason);
     }
   }
-  announce_dropped_rows(job, loader, console);
+  announce_data(job, loader, console);
 
   const auto score_test = [&] {
     return score(job, trainer, workload.data.test, Outputs::discard, console);
@@ -117,6 +135,7 @@ Report run_train(const Request& typed, Console& console) {
     if (!request.save.empty()) {
       trainer.save_weights(request.save, weights_metadata(workload));
       console.line("saved the weights to " + request.save);
+      set_last_words(fmt::format("the weights are in '{}'", request.save));
     }
   });
   Report report = training_report(job, loader, training);
@@ -137,7 +156,7 @@ Report run_train(const Request& typed, Console& console) {
 FlagGroup checkpoint_flags(Request& request) {
   return {"Along the way",
           {text_flag("--checkpoint", "FILE", request.checkpoint,
-                     "Write the whole state at the end, and on SIGINT, SIGTERM or SIGUSR1"),
+                     "Write the whole state at the end, also an early one"),
            count_flag("--checkpoint-every", request.checkpoint_every, "Also every N steps", 0),
            text_flag("--resume", "FILE", request.resume,
                      "Continue from a checkpoint, with its settings unless they are given"),
@@ -170,7 +189,8 @@ Command train_command(Request& request) {
            "millrace train --model cnn --data synthetic --epochs 5 --checkpoint run.ckpt --resume "
            "run.ckpt"},
           run_train,
-          /*spans_processes=*/true};
+          /*spans_processes=*/true,
+          with_resumed_settings};
 }
 
 }  // namespace millrace::cli

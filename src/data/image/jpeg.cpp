@@ -8,8 +8,8 @@
 #include <jerror.h>
 // clang-format on
 
-#include "core/text.hpp"
 #include "data/image/decoder.hpp"
+#include "support/text.hpp"
 
 #ifndef LIBJPEG_TURBO_VERSION
 #error "Millrace needs libjpeg-turbo, which can decode a part of an image"
@@ -57,15 +57,20 @@ class JpegDecoder final : public ImageDecoder {
     set_size(info_.image_height, info_.image_width,
              info_.arith_code != 0 ? kMaxImagePixels : std::ssize(bytes()) * kMaxPixelsInAJpegByte);
     // Decoding stops below the crop, and whether a file is sound must not depend on the crop.
+    const std::string_view header(bytes().data(), bytes().size() - info_.src->bytes_in_buffer);
     const std::size_t end = bytes().rfind("\xFF\xD9");
-    if (end == std::string::npos || end < bytes().size() - info_.src->bytes_in_buffer) {
+    if (end == std::string::npos || end < header.size()) {
       reject("it is truncated");
+    }
+    if (header.find("Exif") != std::string_view::npos) {
+      set_orientation(exif_orientation(bytes()));
     }
   }
 
   [[nodiscard]] int most_reduction() const override { return 8; }
 
-  [[nodiscard]] DecodedPixels decode(const Box& box, int reduction) override {
+ private:
+  [[nodiscard]] DecodedPixels decode_stored(const Box& box, int reduction) override {
     const bool inks = info_.num_components == 4;
     info_.out_color_space = inks ? JCS_CMYK : JCS_RGB;
     info_.scale_num = 1;
@@ -95,7 +100,6 @@ class JpegDecoder final : public ImageDecoder {
     return {std::move(storage), {rows + 3 * (box.left - std::int64_t{left}), stride}};
   }
 
- private:
   /// libjpeg leaves by longjmp, so `calls` may hold nothing that has a destructor.
   template <typename Calls>
   [[gnu::noinline]] void guarded(const Calls& calls) {

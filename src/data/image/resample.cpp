@@ -165,4 +165,28 @@ void Resampler::run(PixelView pixels, int channels, std::uint8_t* output) const 
   resample(vertical_, horizontal_, pixels, channels, output);
 }
 
+void Resampler::run(PixelView pixels, int channels, float* output) const {
+  // Adds the weighted runs of `size` values, of which `source` has one for each source pixel.
+  const auto filter = [](const Taps& taps, const float* source, std::size_t size, float* sums) {
+    const std::int32_t* weights = taps.weights.data();
+    for (const int start : taps.starts) {
+      std::fill_n(sums, size, 0.0F);
+      for (int tap = 0; tap < taps.length; ++tap) {
+        const float weight = static_cast<float>(*weights++) / (1 << kWeightBits);
+        for (std::size_t i = 0; i < size; ++i) {
+          sums[i] += weight * source[(start + tap) * size + i];
+        }
+      }
+      sums += size;
+    }
+  };
+  const std::size_t width = horizontal_.starts.size() * channels;
+  std::vector<float> rows(vertical_.source_count * width);
+  for (int y = 0; y < vertical_.source_count; ++y) {
+    filter(horizontal_, reinterpret_cast<const float*>(pixels.first + y * pixels.stride), channels,
+           &rows[y * width]);
+  }
+  filter(vertical_, rows.data(), width, output);
+}
+
 }  // namespace millrace::data

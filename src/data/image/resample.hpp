@@ -34,6 +34,8 @@ class Resampler {
   }
   /// `pixels` starts at the corner of `source()`. The output is dense.
   void run(PixelView pixels, int channels, std::uint8_t* output) const;
+  /// The same for floats, which are not rounded.
+  void run(PixelView pixels, int channels, float* output) const;
 
  private:
   Taps vertical_;

@@ -5,10 +5,10 @@
 
 #include "core/float16.hpp"
 #include "core/random.hpp"
-#include "core/text.hpp"
 #include "nn/custom.hpp"
 #include "nn/state.hpp"
 #include "runtime/check/subject.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -27,20 +27,20 @@ std::shared_ptr<const T> borrowed(const T& object) {
 void require_valid(const CheckOptions& options, const std::vector<Shape>& shapes) {
   if (options.rows < 2 || options.rows > kMostCheckedRows || options.probes < 1 ||
       !std::isfinite(options.tolerance) || options.tolerance <= 0) {
-    core::fail(
+    support::fail(
         "a check was asked for with {} rows, {} probes and a tolerance of {}; give 2 to {} rows, "
         "and the others above 0",
         options.rows, options.probes, options.tolerance, kMostCheckedRows);
   }
   for (const Shape& shape : shapes) {
     if (shape.empty() || element_count(shape) == 0) {
-      core::fail("an input has the shape {}; give one or more sizes above 0", to_string(shape));
+      support::fail("an input has the shape {}; give one or more sizes above 0", to_string(shape));
     }
   }
   for (const int input : options.constant_inputs) {
     if (input < 0 || input >= std::ssize(shapes)) {
-      core::fail("there is no input {} to hold constant; count the {} inputs from 0", input,
-                 shapes.size());
+      support::fail("there is no input {} to hold constant; count the {} inputs from 0", input,
+                    shapes.size());
     }
   }
 }
@@ -72,8 +72,8 @@ Tensor random_rows(const Specimen& specimen, const Field& field, std::uint64_t s
 void choose_inputs(Specimen& specimen, const std::vector<Field>& fields) {
   const std::vector<Tensor>& given = specimen.options.inputs;
   if (!given.empty() && given.size() != fields.size()) {
-    core::fail("CheckOptions::inputs holds {} tensors; give all {}, or none", given.size(),
-               fields.size());
+    support::fail("CheckOptions::inputs holds {} tensors; give all {}, or none", given.size(),
+                  fields.size());
   }
   const nn::Signature& signature = specimen.layer->signature();
   const auto outside = [&](std::int64_t label) {
@@ -85,15 +85,16 @@ void choose_inputs(Specimen& specimen, const std::vector<Field>& fields) {
       continue;
     }
     if (given[i].dtype() != input.dtype() || given[i].shape() != input.shape()) {
-      core::fail("CheckOptions::inputs[{}] is {} of shape {}; give {} of shape {}", i,
-                 to_string(given[i].dtype()), to_string(given[i].shape()), to_string(input.dtype()),
-                 to_string(input.shape()));
+      support::fail("CheckOptions::inputs[{}] is {} of shape {}; give {} of shape {}", i,
+                    to_string(given[i].dtype()), to_string(given[i].shape()),
+                    to_string(input.dtype()), to_string(input.shape()));
     }
     input = given[i];
     if (input.dtype() == DType::int64 &&
         std::ranges::any_of(input.values<std::int64_t>(), outside)) {
-      core::fail("CheckOptions::inputs[{}] holds a label that the loss does not take; use {} to {}",
-                 i, signature.least_label, signature.classes - 1);
+      support::fail(
+          "CheckOptions::inputs[{}] holds a label that the loss does not take; use {} to {}", i,
+          signature.least_label, signature.classes - 1);
     }
   }
 }
@@ -118,8 +119,8 @@ void choose_state(Specimen& specimen, const nn::Network& network) {
   for (const auto& [name, tensor] : options.state) {
     const auto found = specimen.state.find(name);
     if (found == specimen.state.end() || found->second.shape() != tensor.shape()) {
-      core::fail("the layer has no '{}' of shape {}; name CheckOptions::state as it describes",
-                 name, to_string(tensor.shape()));
+      support::fail("the layer has no '{}' of shape {}; name CheckOptions::state as it describes",
+                    name, to_string(tensor.shape()));
     }
     found->second = to_float32(tensor.view());
   }
@@ -173,8 +174,8 @@ void check_loss(const Loss& loss, const Shape& prediction, const Field& target,
   require_valid(options, {prediction});
   if ((target.dtype != DType::int64 && target.dtype != DType::float32) ||
       element_count(target.shape) == 0) {
-    core::fail("the target is {} of shape {}; use int64 or float32, and sizes above 0",
-               to_string(target.dtype), to_string(target.shape));
+    support::fail("the target is {} of shape {}; use int64 or float32, and sizes above 0",
+                  to_string(target.dtype), to_string(target.shape));
   }
   examine({.layer = nn::make_custom_loss(kCheckedName, borrowed(loss), prediction, target,
                                          runtime::kCheckedLossWeight),

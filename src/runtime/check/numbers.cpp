@@ -7,8 +7,8 @@
 #include <set>
 
 #include "core/random.hpp"
-#include "core/text.hpp"
 #include "runtime/check/subject.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/text.hpp"
 #include "runtime/check/subject.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {

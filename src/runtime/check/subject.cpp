@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -219,7 +219,7 @@ Frame Subject::trained(Frame frame) {
 }
 
 void Subject::reject(const PassCall& call, const std::string& mistake) const {
-  core::fail<CheckFailure>("on {}, {} {}", place(), name_of(call, specimen_.is_loss), mistake);
+  support::fail<CheckFailure>("on {}, {} {}", place(), name_of(call, specimen_.is_loss), mistake);
 }
 
 std::vector<float> numbers_of(const Cell& cell) {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::runtime {
 namespace {
@@ -60,7 +60,7 @@ std::string slow_device_text(const ScalingRun& run) {
   }
   return fmt::format(
       "waiting for a slow device: {}. Check its cooling, its power limit and what else runs on it.",
-      core::join(slow));
+      support::join(slow));
 }
 
 void explain_loss(const ScalingRun& run, Findings& findings) {
@@ -73,7 +73,7 @@ void explain_loss(const ScalingRun& run, Findings& findings) {
             "an all-reduce that no computation hides; {} sends {} to its peers in each "
             "step. Give each replica more rows, or use a faster link between the devices.",
             first.name,
-            core::format_bytes(std::llround(first.with_peers.sent * run.step_seconds.value)))}},
+            support::format_bytes(std::llround(first.with_peers.sent * run.step_seconds.value)))}},
       {loss.data, {ScalingCause::data, fmt::format("waiting for data. {}", kDataRemedy)}},
       {loss.host,
        {ScalingCause::host, fmt::format("waiting for the host to launch work. {}", kHostRemedy)}},
@@ -117,7 +117,7 @@ void explain_baseline(const ScalingRun& one, const ScalingRun& run, Findings& fi
         {ScalingCause::slow_device,
          fmt::format("The first replica has a slow device: {}. It is also the one that runs alone, "
                      "so the efficiency is too high; list another device first.",
-                     core::join(slow))});
+                     support::join(slow))});
   }
 }
 
@@ -128,7 +128,7 @@ void explain_throttling(const ScalingDevice& device, Findings& findings) {
   }
   std::string text = fmt::format("{} throttled in {:.0f}% of the samples, for {}", device.name,
                                  std::ceil(100 * readings.throttled_share.value_or(0)),
-                                 core::join(readings.throttle_reasons));
+                                 support::join(readings.throttle_reasons));
   if (readings.lowest_clock_mhz) {
     text += fmt::format("; its clock fell to {:.0f} MHz", *readings.lowest_clock_mhz);
   }
@@ -147,8 +147,8 @@ void explain_traffic(const ScalingDevice& device, Findings& findings) {
           {ScalingCause::unexplained_traffic,
            fmt::format("{} {} {}/s over PCIe, and training explains at most {}/s. Look for another "
                        "process or a display on it.",
-                       device.name, verb, core::format_bytes(std::llround(*measured)),
-                       core::format_bytes(std::llround(explained)))});
+                       device.name, verb, support::format_bytes(std::llround(*measured)),
+                       support::format_bytes(std::llround(explained)))});
     }
   };
   compare("receives", device.readings.pcie_received,

@@ -4,9 +4,9 @@
 
 #include <millrace/scaling.hpp>
 
-#include "core/text.hpp"
 #include "runtime/scaling/account.hpp"
 #include "runtime/scaling/diagnosis.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -16,11 +16,11 @@ constexpr int kWindowSteps = 200;
 
 void require_length(const ScalingOptions& options) {
   if (options.steps < 2) {
-    core::fail("the noise cannot be told from fewer than 2 steps; time 2 or more");
+    support::fail("the noise cannot be told from fewer than 2 steps; time 2 or more");
   }
   if (options.warmup < 0 || !std::isfinite(options.seconds) || options.seconds < 0) {
-    core::fail("a warm-up of {} steps and a run of {} seconds cannot be made; use 0 or more",
-               options.warmup, options.seconds);
+    support::fail("a warm-up of {} steps and a run of {} seconds cannot be made; use 0 or more",
+                  options.warmup, options.seconds);
   }
 }
 
@@ -38,11 +38,12 @@ std::vector<Plan> plans_to_measure(const Model& model, int devices, std::int64_t
   counts.insert(1);
   for (const int count : counts) {
     if (count < 1 || count > devices / width) {
-      core::fail("{} replicas cannot be measured: each takes {} of the {} devices; ask for 1 to {}",
-                 count, width, devices, devices / width);
+      support::fail(
+          "{} replicas cannot be measured: each takes {} of the {} devices; ask for 1 to {}", count,
+          width, devices, devices / width);
     }
     if (options.plan.batch > rows / count) {
-      core::fail<DataError>(
+      support::fail<DataError>(
           "the data has {} rows, too few to give {} replicas {} each; use a smaller batch", rows,
           count, options.plan.batch);
     }
@@ -153,10 +154,10 @@ class ScalingTrial {
 Scaling measure_scaling(const Model& model, const Devices& devices,
                         const std::shared_ptr<const Dataset>& data, const ScalingOptions& options) {
   if (!data) {
-    core::fail("scaling cannot be measured without data; give a data set");
+    support::fail("scaling cannot be measured without data; give a data set");
   }
   if (options.trainer.processes.size() > 1) {
-    core::fail("scaling is measured within one process; leave TrainerOptions::processes unset");
+    support::fail("scaling is measured within one process; leave TrainerOptions::processes unset");
   }
   require_length(options);
   Scaling scaling;

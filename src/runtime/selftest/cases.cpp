@@ -245,15 +245,16 @@ void put_losses(Table& table) {
 
 void put_optimizers(Table& table) {
   // The gaps stand for padding and for frozen parameters.
-  const std::vector<core::Chunk> chunks{{0, 4, 0},
-                                        {128, 132, 1},
-                                        {512, core::kChunkElements, 2},
-                                        {512 + core::kChunkElements, 1028, 2},
-                                        {9856, 36, core::kMaxParameterGroups - 2}};
+  const std::vector<core::Chunk> chunks{
+      {0, 4, 0},
+      {128, 132, 1, 2},
+      {512, core::kChunkElements, 2},
+      {512 + core::kChunkElements, 1028, 2},
+      {9856, 36, core::kMaxParameterGroups - 2, core::kMaxCohorts - 1}};
   // More than a GPU's grid has blocks, so some blocks take a second chunk, as in any large model.
   std::vector<core::Chunk> many(700);
   for (int i = 0; i < std::ssize(many); ++i) {
-    many[i] = {std::int64_t{i} * 8, 8, i % 7};
+    many[i] = {std::int64_t{i} * 8, 8, static_cast<std::int16_t>(i % 7)};
   }
   put(table, "chunk_squares", SquaresCase{{{0, 4, 0}}});
   put(table, "chunk_squares", SquaresCase{many});

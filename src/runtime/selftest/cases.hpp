@@ -116,6 +116,7 @@ struct UpdateCase {
   double rows = 3;
 
   [[nodiscard]] double learning_rate(int group) const { return 1.0 / (1 + group + step); }
+  [[nodiscard]] int step_of(int cohort) const { return step + cohort; }
   [[nodiscard]] double decay(int group) const { return weight_decay * (group % 3); }
 };
 

@@ -41,16 +41,18 @@ std::int64_t fill_chunks(Job& job, const std::vector<core::Chunk>& chunks) {
 
 core::UpdateScalars scalars_of(const UpdateCase& entry) {
   const auto narrow = [](double value) { return static_cast<float>(value); };
-  core::UpdateScalars scalars{
-      .gradient_scale = narrow(1 / entry.rows),
-      .max_norm = narrow(entry.max_norm),
-      .beta1 = narrow(entry.beta1),
-      .beta2 = narrow(entry.beta2),
-      .one_minus_beta1 = narrow(1 - entry.beta1),
-      .one_minus_beta2 = narrow(1 - entry.beta2),
-      .epsilon = narrow(entry.epsilon),
-      .bias_correction1 = narrow(1 - std::pow(entry.beta1, entry.step)),
-      .root_bias_correction2 = narrow(std::sqrt(1 - std::pow(entry.beta2, entry.step)))};
+  core::UpdateScalars scalars{.gradient_scale = narrow(1 / entry.rows),
+                              .max_norm = narrow(entry.max_norm),
+                              .beta1 = narrow(entry.beta1),
+                              .beta2 = narrow(entry.beta2),
+                              .one_minus_beta1 = narrow(1 - entry.beta1),
+                              .one_minus_beta2 = narrow(1 - entry.beta2),
+                              .epsilon = narrow(entry.epsilon)};
+  for (int cohort = 0; cohort < core::kMaxCohorts; ++cohort) {
+    const int step = entry.step_of(cohort);
+    scalars.cohorts[cohort] = {narrow(1 - std::pow(entry.beta1, step)),
+                               narrow(std::sqrt(1 - std::pow(entry.beta2, step)))};
+  }
   for (int group = 0; group < core::kMaxParameterGroups; ++group) {
     scalars.groups[group] = {narrow(entry.learning_rate(group)), narrow(entry.decay(group))};
   }

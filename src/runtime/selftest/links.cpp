@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/text.hpp"
 #include "runtime/selftest/job.hpp"
+#include "support/text.hpp"
 
 namespace millrace::checks {
 namespace {
@@ -60,7 +60,7 @@ void check_link(core::Device& from, core::Device& to) {
     carrier.copy(to, destination.data(), from, source.data(), kLinkBytes);
     carrier.synchronize();
     if (destination.read() != sent) {
-      core::fail<DeviceError>("a copy delivered wrong bytes; turn peer access off");
+      support::fail<DeviceError>("a copy delivered wrong bytes; turn peer access off");
     }
   }
 }
@@ -84,8 +84,8 @@ double all_reduce_error(std::span<core::Device* const> ranks) {
   const Buffer first{Role::output, DType::float32, ends.front().read()};
   for (std::size_t rank = 1; rank < ranks.size(); ++rank) {
     if (ends[rank].read() != first.values) {
-      core::fail<DeviceError>("{} and {} got different sums", ranks.front()->info().name,
-                              ranks[rank]->info().name);
+      support::fail<DeviceError>("{} and {} got different sums", ranks.front()->info().name,
+                                 ranks[rank]->info().name);
     }
   }
   return error_beyond_rounding(first, expected);

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "core/float16.hpp"
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 namespace millrace::checks {
 namespace {
@@ -136,7 +136,7 @@ Buffers Rig::run(const Job& job, const RunOptions& options) {
 
   // The arena starts with the same guard as ends the workspace.
   if (std::memcmp(after_.get() + arena_bytes_, before_.get(), kGuardBytes) != 0) {
-    core::fail<DeviceError>("{}: the call wrote past the workspace", job.detail);
+    support::fail<DeviceError>("{}: the call wrote past the workspace", job.detail);
   }
   Buffers outputs = collect(job, placement);
   if (job.unpack) {
@@ -153,8 +153,8 @@ Rig::Placement Rig::stage(const Job& job, std::int64_t shift) {
     const std::int64_t bytes = bytes_of(buffer);
     placement.bytes += core::round_up(bytes, core::kAlignment) + kGuardBytes;
     if (placement.bytes > arena_bytes_) {
-      core::fail("{}: the buffers pass {}; use a smaller case", job.detail,
-                 core::format_bytes(arena_bytes_));
+      support::fail("{}: the buffers pass {}; use a smaller case", job.detail,
+                    support::format_bytes(arena_bytes_));
     }
     placement.addresses.by_name[name] = arena_.get() + start;
     fill_guard(before_.get() + start + bytes / 2 * 2, before_.get() + placement.bytes,
@@ -172,7 +172,7 @@ Buffers Rig::collect(const Job& job, const Placement& placement) const {
   const auto require_unchanged = [&](std::int64_t first, std::int64_t last, const char* fault,
                                      const std::string& name) {
     if (std::memcmp(before_.get() + first, after_.get() + first, last - first) != 0) {
-      core::fail<DeviceError>("{}: the call {} '{}'", job.detail, fault, name);
+      support::fail<DeviceError>("{}: the call {} '{}'", job.detail, fault, name);
     }
   };
   Buffers outputs;

@@ -4,10 +4,10 @@
 #include <limits>
 #include <set>
 
-#include "core/text.hpp"
 #include "runtime/selftest/cases.hpp"
 #include "runtime/selftest/links.hpp"
 #include "runtime/selftest/rig.hpp"
+#include "support/text.hpp"
 
 namespace millrace {
 namespace {
@@ -105,8 +105,8 @@ class Examiner {
       const Job job = checks::make_job(primitive.cases[primitive.cases.size() / 2], precision);
       const Buffers direct = rig.run(job);
       if (!checks::same_bits(rig.run(job, {.graph = true}), direct)) {
-        core::fail<DeviceError>("{} ({}) gives other bits in a graph; turn graphs off",
-                                primitive.name, job.detail);
+        support::fail<DeviceError>("{} ({}) gives other bits in a graph; turn graphs off",
+                                   primitive.name, job.detail);
       }
     }
   }
@@ -146,7 +146,7 @@ std::vector<SelftestRow> selftest(const Devices& devices, const SelftestOptions&
     }
   }
   if (distinct.empty()) {
-    core::fail("the self-test was given no device; open at least one");
+    support::fail("the self-test was given no device; open at least one");
   }
   Examiner examiner(options);
   std::set<std::string> models;

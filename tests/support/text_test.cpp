@@ -1,8 +1,8 @@
-#include "core/text.hpp"
+#include "support/text.hpp"
 
 #include "support/support.hpp"
 
-namespace millrace::core {
+namespace millrace::support {
 namespace {
 
 TEST(Text, BytesTakeTheLargestUnitThatFits) {
@@ -25,4 +25,4 @@ TEST(Text, FailThrowsTheTypeThatWasAskedFor) {
 }
 
 }  // namespace
-}  // namespace millrace::core
+}  // namespace millrace::support

@@ -10,7 +10,7 @@
 
 #include <millrace/error.hpp>
 
-namespace millrace::core {
+namespace millrace::support {
 
 /// Throws `E` with a formatted message.
 template <typename E = InvalidArgument, typename... Args>
@@ -27,7 +27,10 @@ std::string join(const std::vector<std::string>& words, std::size_t limit = 12);
 /// The words of a text that white space separates.
 std::vector<std::string> words_of(const std::string& text);
 
+/// The text as one word of a shell's command, in quotes if it needs them.
+std::string shell_word(const std::string& text);
+
 /// The value of an environment variable; empty if it is not set.
 std::string environment(const char* name);
 
-}  // namespace millrace::core
+}  // namespace millrace::support
