@@ -232,8 +232,9 @@ Value Model::flatten(const std::string& name, Value x) {
 
 Value Model::dropout(const std::string& name, Value x, float probability) {
   const auto id = static_cast<std::uint32_t>(network_->size());
-  return append_layer(*network_, name, x,
-                      [&](const Shape& in) { return nn::make_dropout(in, probability, id); });
+  return append_layer(
+      *network_, name, x, [&](const Shape& in) { return nn::make_dropout(in, probability, id); },
+      nn::DropoutRecipe{probability});
 }
 
 Value Model::concat(const std::string& name, const std::vector<Value>& parts) {

@@ -20,10 +20,13 @@ enum class NodeKind : std::uint8_t {
 
 struct ReluRecipe {};
 struct AddRecipe {};
+struct DropoutRecipe {
+  float probability = 0;
+};
 
-/// What `fuse` needs to build a layer again in another form.
+/// The settings that `fuse` needs to build a layer again in another form, or that change no shape.
 using Recipe = std::variant<std::monostate, InputOptions, Conv2dOptions, BatchNormOptions,
-                            ReluRecipe, AddRecipe>;
+                            ReluRecipe, AddRecipe, DropoutRecipe>;
 
 /// In place of a parameter's group.
 constexpr int kFrozen = -1;

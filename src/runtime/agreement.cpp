@@ -21,6 +21,8 @@ std::string model_fact(const nn::Network& network) {
       digest.add(std::as_bytes(std::span(input->deviation)));
     } else if (const auto* norm = std::get_if<BatchNormOptions>(&node.recipe)) {
       digest.add(fmt::format("{} {}", norm->momentum, norm->epsilon));
+    } else if (const auto* dropout = std::get_if<nn::DropoutRecipe>(&node.recipe)) {
+      digest.add(fmt::format("{}", dropout->probability));
     }
     for (std::size_t i = 0; node.layer && i < node.signature().parameters.size(); ++i) {
       digest.add(to_string(node.signature().parameters[i].shape));

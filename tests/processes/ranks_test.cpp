@@ -183,6 +183,11 @@ TEST(Group, NamesWhatDiffersAndStaysUsable) {
   const int rank = world.rank();
   const Model model = chain(2);
   const Plan planned = plan(model, {.replicas = 2, .batch = 8});
+  Model dropping;
+  const Value x = dropping.linear("fc", dropping.input("x", {2}), {.features = 2});
+  dropping.mse(dropping.dropout("drop", x, rank == 0 ? 0.1F : 0.2F), dropping.target("y", {2}));
+  EXPECT_ERROR(trainer_in(world, plan(dropping, {.replicas = 2})), InvalidArgument,
+               "differ in the model");
   EXPECT_ERROR(trainer_in(world, plan(chain(2, 6 + rank), {.replicas = 2})), InvalidArgument,
                "differ in the model");
   EXPECT_ERROR(trainer_in(world, plan(model, {.replicas = 2, .batch = 8 + rank})), InvalidArgument,
