@@ -37,6 +37,7 @@ add_subdirectory(src/nn)
 add_subdirectory(src/plan)
 add_subdirectory(src/data)
 add_subdirectory(src/runtime)
+add_subdirectory(src/train)
 add_subdirectory(src/report)
 add_subdirectory(kernels/cpu)
 add_subdirectory(src/backend/cpu)
@@ -46,16 +47,15 @@ if(MILLRACE_HAS_CUDA)
 endif()
 add_subdirectory(src/backend/mpi)
 add_subdirectory(src/backend)
-add_subdirectory(src/runtime/check)
-add_subdirectory(src/runtime/scaling)
-add_subdirectory(src/runtime/selftest)
+add_subdirectory(src/measure)
+add_subdirectory(src/check/layer)
+add_subdirectory(src/check/selftest)
 
 # The library without the CUDA kernels and the vendors' libraries. The tests complete it with the
 # simulated GPU instead.
 add_library(millrace_host INTERFACE)
 target_link_libraries(millrace_host INTERFACE
-  millrace_report millrace_runtime millrace_data millrace_backend millrace_scaling
-  millrace_selftest millrace_layer_check)
+  millrace_report millrace_measure millrace_selftest millrace_layer_check)
 
 # The whole library as archives, for the program and for tests that reach inside it.
 add_library(millrace INTERFACE)

@@ -57,7 +57,7 @@ class Catalogue {
     add_pooling("average_pool", {last, {side, side}}, false);
     add_ends();
     add_others(wide, image(28, 256));
-    add_optimizer(target.tiny() ? 2 * std::int64_t{core::kChunkElements} : kResNet50Parameters);
+    add_optimizer(target.tiny() ? 2 * std::int64_t{core::kSliceElements} : kResNet50Parameters);
   }
 
   std::vector<Kernel> kernels;
@@ -119,20 +119,20 @@ class Catalogue {
   }
 
   void add_optimizer(std::int64_t parameters) {
-    std::vector<core::Chunk> chunks;
-    for (std::int64_t offset = 0; offset < parameters; offset += core::kChunkElements) {
-      const std::int64_t count = std::min<std::int64_t>(core::kChunkElements, parameters - offset);
-      chunks.push_back({offset, static_cast<std::int32_t>(count)});
+    std::vector<core::ParameterSlice> slices;
+    for (std::int64_t offset = 0; offset < parameters; offset += core::kSliceElements) {
+      const std::int64_t count = std::min<std::int64_t>(core::kSliceElements, parameters - offset);
+      slices.push_back({offset, static_cast<std::int32_t>(count)});
     }
-    kernels.push_back({fmt::format("chunk_squares/{}", parameters), checks::SquaresCase{chunks}});
+    kernels.push_back({fmt::format("slice_squares/{}", parameters), checks::SquaresCase{slices}});
     kernels.push_back(
-        {fmt::format("sum/{}", chunks.size()), checks::TotalCase{std::ssize(chunks)}});
+        {fmt::format("sum/{}", slices.size()), checks::TotalCase{std::ssize(slices)}});
     using Kind = core::OptimizerKind;
     const std::pair<const char*, checks::UpdateCase> optimizers[] = {
-        {"sgd", {chunks, Kind::sgd}},
-        {"sgd_momentum", {chunks, Kind::sgd, 0.9}},
-        {"adam", {chunks, Kind::adam, 0.9}},
-        {"adamw_clipped", {chunks, Kind::adamw, 0.9, 0.01, 1}}};
+        {"sgd", {slices, Kind::sgd}},
+        {"sgd_momentum", {slices, Kind::sgd, 0.9}},
+        {"adam", {slices, Kind::adam, 0.9}},
+        {"adamw_clipped", {slices, Kind::adamw, 0.9, 0.01, 1}}};
     for (const auto& [name, entry] : optimizers) {
       kernels.push_back({fmt::format("{}/{}", name, parameters), entry, {{"rounded_weights", 1}}});
     }

@@ -5,8 +5,8 @@
 
 #include "bench/copies.hpp"
 #include "bench/families.hpp"
-#include "runtime/median.hpp"
-#include "runtime/selftest/rig.hpp"
+#include "check/selftest/rig.hpp"
+#include "support/statistics.hpp"
 #include "support/text.hpp"
 
 namespace millrace::bench {
@@ -48,7 +48,7 @@ Measurement measure_launches(Target& target, bool in_graph) {
     on_host.push_back(host_seconds([&] { graph ? rig.stream().launch(*graph) : launch(); }));
   };
   Measurement measured{target.time(rig.stream(), enqueue, Start::idle), Unit::items, kLaunches};
-  measured.more["host us each"] = 1e6 * runtime::median(on_host) / kLaunches;
+  measured.more["host us each"] = 1e6 * support::median(on_host) / kLaunches;
   return measured;
 }
 

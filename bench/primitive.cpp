@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "backend/reference.hpp"
-#include "runtime/selftest/rig.hpp"
+#include "check/selftest/rig.hpp"
 #include "support/text.hpp"
 
 namespace millrace::bench {

@@ -3,7 +3,7 @@
 // Checking and timing one call of core::Ops, on the self-test's rig.
 
 #include "bench/target.hpp"
-#include "runtime/selftest/cases.hpp"
+#include "check/selftest/cases.hpp"
 
 namespace millrace::bench {
 

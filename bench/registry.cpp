@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "runtime/median.hpp"
+#include "support/statistics.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -17,7 +17,7 @@ constexpr double kSamplingSeconds = 0.25;
 }  // namespace
 
 double Measurement::rate() const {
-  return amount / runtime::median(seconds);
+  return amount / support::median(seconds);
 }
 
 Registry::~Registry() {
@@ -53,7 +53,7 @@ std::vector<double> Registry::sample(const std::function<double()>& once) const 
 }
 
 void Registry::report(benchmark::State& state, const Measurement& measured) const {
-  const double median = runtime::median(measured.seconds);
+  const double median = support::median(measured.seconds);
   while (state.KeepRunning()) {
     state.SetIterationTime(median);
   }

@@ -8,7 +8,7 @@
 
 namespace millrace {
 
-namespace runtime {
+namespace training {
 class BatchRing;
 }
 
@@ -52,7 +52,7 @@ class Ensemble {
  private:
   std::vector<Evaluation> evaluate_members(const Batch& batch, bool with_targets);
 
-  std::unique_ptr<runtime::BatchRing> ring_;  ///< Outlives the members, whose uploads read it.
+  std::unique_ptr<training::BatchRing> ring_;  ///< Outlives the members, whose uploads read it.
   std::vector<Trainer> members_;
   std::exception_ptr failure_;
 };

@@ -15,10 +15,10 @@
 
 namespace millrace {
 
-namespace runtime {
+namespace training {
 struct Outcome;
 class Engine;
-}  // namespace runtime
+}  // namespace training
 
 struct TrainerOptions {
   std::uint64_t seed = 0;  ///< Of the initial weights and of dropout.
@@ -61,10 +61,10 @@ class StepResult {
   void wait_for_batch(CUstream_st* stream) const;
 
   /// For the library's own use.
-  explicit StepResult(std::shared_ptr<runtime::Outcome> outcome) : outcome_(std::move(outcome)) {}
+  explicit StepResult(std::shared_ptr<training::Outcome> outcome) : outcome_(std::move(outcome)) {}
 
  private:
-  std::shared_ptr<runtime::Outcome> outcome_;
+  std::shared_ptr<training::Outcome> outcome_;
 };
 
 struct Evaluation {
@@ -172,12 +172,12 @@ class Trainer {
   [[nodiscard]] const Plan& plan() const;
 
   /// For the library's own use.
-  [[nodiscard]] runtime::Engine& engine() { return *engine_; }
+  [[nodiscard]] training::Engine& engine() { return *engine_; }
 
  private:
   friend class Ensemble;
 
-  std::unique_ptr<runtime::Engine> engine_;
+  std::unique_ptr<training::Engine> engine_;
 };
 
 }  // namespace millrace

@@ -69,8 +69,8 @@ void dropout_backward(const Context& context, std::int64_t count, float probabil
 void cross_entropy(const Context& context, const core::LossPass& args);
 void mse(const Context& context, const core::LossPass& args);
 
-void chunk_squares(const Context& context, std::int64_t chunk_count, const core::Chunk* chunks,
-                   const float* gradients, double* sums);
+void slice_squares(const Context& context, std::int64_t slice_count,
+                   const core::ParameterSlice* slices, const float* gradients, double* sums);
 void sum(const Context& context, std::int64_t count, const double* values, double* total);
 void update(const Context& context, const core::Update& args);
 

@@ -18,20 +18,20 @@ float clip_factor(const core::Update& args) {
   return ratio > 1 ? 1 : static_cast<float>(ratio);  // A NaN passes.
 }
 
-/// One pass over each chunk. rule(group, cohort) gives the function that maps (index, weight,
+/// One pass over each slice. rule(group, cohort) gives the function that maps (index, weight,
 /// gradient) to the new weight and updates the optimizer's state.
 template <typename Rule>
-void update_chunks(const Context& context, const core::Update& args, Rule rule) {
+void update_slices(const Context& context, const core::Update& args, Rule rule) {
   const float scale = args.scalars->gradient_scale * clip_factor(args);
   std::atomic<bool> all_finite = true;
-  parallel_for(context, args.chunk_count, core::kChunkElements, [=, &all_finite](Range range) {
-    for (const core::Chunk chunk : std::span(args.chunks + range.begin, range.size())) {
+  parallel_for(context, args.slice_count, core::kSliceElements, [=, &all_finite](Range range) {
+    for (const core::ParameterSlice slice : std::span(args.slices + range.begin, range.size())) {
       const auto step =
-          rule(args.scalars->groups[chunk.group], args.scalars->cohorts[chunk.cohort]);
-      const Index end = chunk.offset + chunk.count;
+          rule(args.scalars->groups[slice.group], args.scalars->cohorts[slice.cohort]);
+      const Index end = slice.offset + slice.count;
       int not_finite = 0;
 #pragma omp simd reduction(| : not_finite)
-      for (Index i = chunk.offset; i < end; ++i) {
+      for (Index i = slice.offset; i < end; ++i) {
         const float gradient = args.gradients[i] * scale;
         not_finite |= std::abs(gradient) <= std::numeric_limits<float>::max() ? 0 : 1;
         args.weights[i] = step(i, args.weights[i], gradient);
@@ -51,7 +51,7 @@ void update_sgd(const Context& context, const core::Update& args) {
   const float momentum = args.scalars->beta1;
   float* velocity = args.first_moment;
   with_flag(velocity != nullptr, [&](auto has_momentum) {
-    update_chunks(context, args,
+    update_slices(context, args,
                   [=](core::UpdateScalars::Group group, core::UpdateScalars::Cohort) {
                     return [=](Index i, float weight, float gradient) {
                       float direction = gradient + group.weight_decay * weight;
@@ -68,7 +68,7 @@ void update_sgd(const Context& context, const core::Update& args) {
 void update_adam(const Context& context, const core::Update& args) {
   const core::UpdateScalars& scalars = *args.scalars;
   const bool decoupled = args.kind == core::OptimizerKind::adamw;
-  update_chunks(
+  update_slices(
       context, args, [&](core::UpdateScalars::Group group, core::UpdateScalars::Cohort cohort) {
         return [first = args.first_moment, second = args.second_moment,
                 decay = decoupled ? 0 : group.weight_decay,
@@ -101,11 +101,11 @@ double sum_of_squares(const float* values, Index count) {
 
 }  // namespace
 
-void chunk_squares(const Context& context, Index chunk_count, const core::Chunk* chunks,
+void slice_squares(const Context& context, Index slice_count, const core::ParameterSlice* slices,
                    const float* gradients, double* sums) {
-  parallel_for(context, chunk_count, core::kChunkElements, [=](Range range) {
+  parallel_for(context, slice_count, core::kSliceElements, [=](Range range) {
     for (Index i = range.begin; i < range.end; ++i) {
-      sums[i] = sum_of_squares(gradients + chunks[i].offset, chunks[i].count);
+      sums[i] = sum_of_squares(gradients + slices[i].offset, slices[i].count);
     }
   });
 }

@@ -65,8 +65,8 @@ cudaError_t dropout_backward(const Queue& queue, std::int64_t count, float proba
 cudaError_t cross_entropy(const Queue& queue, const core::LossPass& args);
 cudaError_t mse(const Queue& queue, const core::LossPass& args);
 
-cudaError_t chunk_squares(const Queue& queue, std::int64_t chunk_count, const core::Chunk* chunks,
-                          const float* gradients, double* sums);
+cudaError_t slice_squares(const Queue& queue, std::int64_t slice_count,
+                          const core::ParameterSlice* slices, const float* gradients, double* sums);
 cudaError_t sum(const Queue& queue, std::int64_t count, const double* values, double* total);
 cudaError_t update(const Queue& queue, const core::Update& args);
 

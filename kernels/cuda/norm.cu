@@ -5,18 +5,18 @@
 namespace millrace::cuda::kernels {
 namespace {
 
-/// A block takes one chunk at a time, and a thread every 256th pack of it. Reads each gradient
+/// A block takes one slice at a time, and a thread every 256th pack of it. Reads each gradient
 /// once.
 __global__ void __launch_bounds__(kBlockThreads)
-    chunk_squares_kernel(std::int64_t chunk_count, const core::Chunk* chunks,
+    slice_squares_kernel(std::int64_t slice_count, const core::ParameterSlice* slices,
                          const float* gradients, double* sums) {
   using P = Pack<float, 4>;
-  for (std::int64_t index = blockIdx.x; index < chunk_count; index += gridDim.x) {
-    const core::Chunk chunk = broadcast([&] { return load_global(chunks + index); });
+  for (std::int64_t index = blockIdx.x; index < slice_count; index += gridDim.x) {
+    const core::ParameterSlice slice = broadcast([&] { return load_global(slices + index); });
     Sum<double> total{};
     batched<8, int>(
-        static_cast<int>(threadIdx.x) * P::kWidth, chunk.count, kBlockThreads * P::kWidth,
-        [&](int element) { return P::load(gradients, chunk.offset + element); },
+        static_cast<int>(threadIdx.x) * P::kWidth, slice.count, kBlockThreads * P::kWidth,
+        [&](int element) { return P::load(gradients, slice.offset + element); },
         [&](int /*element*/, const P& pack) {
 #pragma unroll
           for (int i = 0; i < P::kWidth; ++i) {
@@ -47,10 +47,11 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-cudaError_t chunk_squares(const Queue& queue, std::int64_t chunk_count, const core::Chunk* chunks,
-                          const float* gradients, double* sums) {
-  return launch(chunk_squares_kernel, blocks_for(queue, chunk_count * kBlockThreads), kBlockThreads,
-                queue.stream, chunk_count, chunks, gradients, sums);
+cudaError_t slice_squares(const Queue& queue, std::int64_t slice_count,
+                          const core::ParameterSlice* slices, const float* gradients,
+                          double* sums) {
+  return launch(slice_squares_kernel, blocks_for(queue, slice_count * kBlockThreads), kBlockThreads,
+                queue.stream, slice_count, slices, gradients, sums);
 }
 
 cudaError_t sum(const Queue& queue, std::int64_t count, const double* values, double* total) {

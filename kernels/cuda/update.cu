@@ -9,9 +9,9 @@ namespace {
 
 using ParameterPack = Pack<float, 4>;
 
-/// What is the same for all elements of a chunk.
-struct ChunkStep {
-  core::Chunk chunk;
+/// What is the same for all elements of a slice.
+struct SliceStep {
+  core::ParameterSlice slice;
   float gradient_scale;  ///< Clipping included.
   float learning_rate;   ///< Adam's bias correction included.
   float gradient_decay;  ///< The share of the weight that joins the gradient.
@@ -24,11 +24,11 @@ struct ChunkStep {
   float root_bias_correction2;
 };
 
-__device__ ChunkStep prepare_step(const core::Update& args, std::int64_t index) {
+__device__ SliceStep prepare_step(const core::Update& args, std::int64_t index) {
   const core::UpdateScalars* scalars = args.scalars;
-  const core::Chunk chunk = load_global(args.chunks + index);
-  const core::UpdateScalars::Group group = load_global(scalars->groups + chunk.group);
-  const core::UpdateScalars::Cohort cohort = load_global(scalars->cohorts + chunk.cohort);
+  const core::ParameterSlice slice = load_global(args.slices + index);
+  const core::UpdateScalars::Group group = load_global(scalars->groups + slice.group);
+  const core::UpdateScalars::Cohort cohort = load_global(scalars->cohorts + slice.cohort);
   float scale = load_global(&scalars->gradient_scale);
   const float max_norm = load_global(&scalars->max_norm);
   if (max_norm > 0.0F) {
@@ -38,7 +38,7 @@ __device__ ChunkStep prepare_step(const core::Update& args, std::int64_t index) 
   }
   const bool sgd = args.kind == core::OptimizerKind::sgd;
   const bool decoupled = args.kind == core::OptimizerKind::adamw;
-  return {chunk,
+  return {slice,
           scale,
           sgd ? group.learning_rate : group.learning_rate / cohort.bias_correction1,
           decoupled ? 0.0F : group.weight_decay,
@@ -59,7 +59,7 @@ struct ParameterState {
 };
 
 /// Returns whether the pack's gradients were finite.
-__device__ __forceinline__ bool step_pack(const core::Update& args, const ChunkStep& step,
+__device__ __forceinline__ bool step_pack(const core::Update& args, const SliceStep& step,
                                           std::int64_t offset, const ParameterState& old) {
   bool finite = true;
   const auto g = ParameterPack::generate([&](int i) {
@@ -97,24 +97,24 @@ __device__ __forceinline__ bool step_pack(const core::Update& args, const ChunkS
   return finite;
 }
 
-/// A block takes one chunk at a time, and a thread every 256th pack of it. Reads and writes the
+/// A block takes one slice at a time, and a thread every 256th pack of it. Reads and writes the
 /// weight, the gradient and each moment once, and writes the bfloat16 copy: 34 bytes for Adam.
 __global__ void __launch_bounds__(kBlockThreads) update_kernel(core::Update args) {
   constexpr int kWidth = ParameterPack::kWidth;
   bool finite = true;
-  for (std::int64_t index = blockIdx.x; index < args.chunk_count; index += gridDim.x) {
-    const ChunkStep step = broadcast([&] { return prepare_step(args, index); });
+  for (std::int64_t index = blockIdx.x; index < args.slice_count; index += gridDim.x) {
+    const SliceStep step = broadcast([&] { return prepare_step(args, index); });
     batched<2, int>(
-        static_cast<int>(threadIdx.x) * kWidth, step.chunk.count, kBlockThreads * kWidth,
+        static_cast<int>(threadIdx.x) * kWidth, step.slice.count, kBlockThreads * kWidth,
         [&](int element) {
-          const std::int64_t offset = step.chunk.offset + element;
+          const std::int64_t offset = step.slice.offset + element;
           return ParameterState{ParameterPack::load(args.weights, offset),
                                 ParameterPack::load(args.gradients, offset),
                                 ParameterPack::load_optional(args.first_moment, offset),
                                 ParameterPack::load_optional(args.second_moment, offset)};
         },
         [&](int element, const ParameterState& old) {
-          finite = step_pack(args, step, step.chunk.offset + element, old) && finite;
+          finite = step_pack(args, step, step.slice.offset + element, old) && finite;
         });
   }
   if (!finite) {
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kBlockThreads) update_kernel(core::Update args
 }  // namespace
 
 cudaError_t update(const Queue& queue, const core::Update& args) {
-  return launch(update_kernel, blocks_for(queue, args.chunk_count * kBlockThreads), kBlockThreads,
+  return launch(update_kernel, blocks_for(queue, args.slice_count * kBlockThreads), kBlockThreads,
                 queue.stream, args);
 }
 

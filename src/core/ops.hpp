@@ -92,9 +92,9 @@ class Ops {
   virtual void cross_entropy(const LossPass& args) = 0;
   virtual void mse(const LossPass& args) = 0;
 
-  /// sums[i] = the sum of squares of chunk i. `sums` needs only 8-byte alignment.
-  virtual void chunk_squares(std::int64_t chunk_count, const Chunk* chunks, const float* gradients,
-                             double* sums) = 0;
+  /// sums[i] = the sum of squares of slice i. `sums` needs only 8-byte alignment.
+  virtual void slice_squares(std::int64_t slice_count, const ParameterSlice* slices,
+                             const float* gradients, double* sums) = 0;
   /// *total = the sum of the values, in an order that depends on `count` alone.
   virtual void sum(std::int64_t count, const double* values, double* total) = 0;
   /// One launch.

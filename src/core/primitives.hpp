@@ -206,16 +206,16 @@ struct LossPass {
 
 /// Parameters start at multiples of this many elements of their stage's flat buffers.
 constexpr std::int64_t kParameterAlignment = 128;
-constexpr std::int32_t kChunkElements = 8192;
+constexpr std::int32_t kSliceElements = 8192;
 constexpr int kMaxParameterGroups = 16;
 /// A cohort is the parameters that have had the same number of updates, which Adam's bias
 /// correction depends on. Each thawing of frozen parameters adds one.
 constexpr int kMaxCohorts = 64;
 
 /// A piece of one parameter. Pieces do not depend on the cut, so neither do sums over them.
-struct Chunk {
+struct ParameterSlice {
   std::int64_t offset = 0;  ///< In elements; a multiple of 4.
-  std::int32_t count = 0;   ///< A multiple of 4, at most kChunkElements. Padding holds zeros.
+  std::int32_t count = 0;   ///< A multiple of 4, at most kSliceElements. Padding holds zeros.
   std::int16_t group = 0;
   std::int16_t cohort = 0;
 };
@@ -249,8 +249,8 @@ struct UpdateScalars {
 /// clip = min(1, max_norm / (sqrt(*squared_norm) * gradient_scale + 1e-6)) if max_norm > 0.
 struct Update {
   OptimizerKind kind = OptimizerKind::sgd;
-  std::int64_t chunk_count = 0;
-  const Chunk* chunks = nullptr;
+  std::int64_t slice_count = 0;
+  const ParameterSlice* slices = nullptr;
   const UpdateScalars* scalars = nullptr;
   const double* squared_norm = nullptr;  ///< Read only if max_norm > 0.
   float* weights = nullptr;

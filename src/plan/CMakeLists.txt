@@ -1,7 +1,9 @@
 millrace_library(millrace_plan
-  SOURCES code.cpp emitter.cpp events.cpp layout.cpp optimizer_segments.cpp packing.cpp
-          parameters.cpp partition.cpp plan.cpp predict.cpp profile.cpp program.cpp recording.cpp
-          request.cpp rows.cpp schedule.cpp schedule_check.cpp schedule_csv.cpp schedule_order.cpp
-          schedule_text.cpp segments.cpp simulator.cpp timeline.cpp tune.cpp tune_cut.cpp
-          tune_reasons.cpp verify_code.cpp verify_order.cpp verify_structure.cpp work.cpp
+  SOURCES partition.cpp plan.cpp program.cpp request.cpp rows.cpp lower/code.cpp lower/emitter.cpp
+          lower/events.cpp lower/layout.cpp lower/optimizer_segments.cpp lower/packing.cpp
+          lower/parameters.cpp lower/segments.cpp predict/predict.cpp predict/profile.cpp
+          predict/profile_file.cpp predict/recording.cpp predict/simulator.cpp predict/timeline.cpp
+          predict/tune.cpp predict/tune_cut.cpp predict/tune_reasons.cpp predict/work.cpp
+          schedule/built_in.cpp schedule/check.cpp schedule/csv.cpp schedule/file.cpp
+          schedule/order.cpp schedule/text.cpp verify/code.cpp verify/order.cpp verify/structure.cpp
   LINKS millrace_nn)

@@ -1,10 +1,10 @@
 #include <millrace/plan.hpp>
 
 #include "nn/custom.hpp"
-#include "plan/lowering.hpp"
+#include "plan/lower/lowering.hpp"
+#include "plan/predict/work.hpp"
 #include "plan/request.hpp"
-#include "plan/verify.hpp"
-#include "plan/work.hpp"
+#include "plan/verify/verify.hpp"
 #include "support/text.hpp"
 
 namespace millrace {

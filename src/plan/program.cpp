@@ -45,12 +45,13 @@ std::string describe_payload(const Program& program, const Command& command) {
   }
 }
 
-std::int64_t Program::address(SegmentKind kind, int stage, Seat seat, int buffer) const {
+std::int64_t Program::address(SegmentKind kind, int stage, SlotPair slot_pair, int buffer) const {
   const StageCode& stage_code = code(kind, stage);
   const ActivationLayout& layout = activations(kind, stage);
   const Buffer& placed = stage_code.buffers[buffer];
-  const std::array by_region{layout.first_slot + seat.slot * stage_code.slot_bytes,
-                             layout.first_hold + seat.hold * stage_code.hold_bytes, layout.scratch};
+  const std::array by_region{layout.first_slot + slot_pair.slot * stage_code.slot_bytes,
+                             layout.first_hold + slot_pair.hold * stage_code.hold_bytes,
+                             layout.scratch};
   return by_region[static_cast<std::size_t>(placed.region)] + placed.offset;
 }
 

@@ -10,9 +10,9 @@
 #include <millrace/plan.hpp>
 
 #include "core/device.hpp"
-#include "plan/code.hpp"
+#include "plan/lower/code.hpp"
 #include "plan/rows.hpp"
-#include "plan/schedule.hpp"
+#include "plan/schedule/built_in.hpp"
 
 namespace millrace::planning {
 
@@ -39,7 +39,7 @@ struct Range {
 
 enum class CommandKind : std::uint8_t {
   compute,  ///< A run of a stage's steps.
-  squares,  ///< The sums of squares of the gradient chunks in a share.
+  squares,  ///< The sums of squares of the gradient slices in a share.
   norm,     ///< Their sum over the model.
   refresh,  ///< After a sharded update: clears the stage's gradients, and rounds its weights.
   update,   ///< The optimizer, on a share.
@@ -69,7 +69,7 @@ enum class Payload : std::uint8_t {
 };
 
 /// Which of its stage's slots and holds a micro-batch has.
-struct Seat {
+struct SlotPair {
   int slot = 0;
   int hold = 0;
 };
@@ -83,7 +83,7 @@ struct Command {
   int stage = kNone;
   int micro_batch = kNone;
   Rows rows;
-  Seat seat;
+  SlotPair slot_pair;
 
   Phase phase = Phase::forward;
   int first_step = 0;
@@ -139,8 +139,8 @@ struct Share {
   std::int64_t begin = 0;
   std::int64_t end = 0;
   std::int64_t first_moment = 0;  ///< Where its elements start among the moments.
-  std::int64_t first_chunk = 0;   ///< In the stage's table. Their offsets count from `begin`.
-  std::int64_t chunk_count = 0;
+  std::int64_t first_slice = 0;   ///< In the stage's table. Their offsets count from `begin`.
+  std::int64_t slice_count = 0;
 };
 
 /// Byte offsets in the device's arena, or kNone. The flat buffers have `parameters` elements, but
@@ -156,9 +156,9 @@ struct StageLayout {
   std::array<std::int64_t, 2> moments{kNone, kNone};
   std::int64_t statistic_elements = 0;
   std::int64_t statistics = kNone;
-  std::int64_t first_chunk = 0;  ///< Among the whole model's.
-  std::int64_t chunk_count = 0;  ///< The most that any replica has.
-  std::int64_t chunks = kNone;
+  std::int64_t first_slice = 0;  ///< Among the whole model's.
+  std::int64_t slice_count = 0;  ///< The most that any replica has.
+  std::int64_t slices = kNone;
   std::vector<Bucket> buckets;  ///< In the order in which the last backward pass completes them.
   std::vector<std::vector<Share>> shares;  ///< By replica.
   ActivationLayout training;
@@ -176,7 +176,7 @@ struct DeviceLayout {
   std::int64_t scalars = 0;
   std::int64_t not_finite = 0;
   std::int64_t squared_norm = 0;
-  std::int64_t squares = 0;          ///< One double for each of the whole model's chunks.
+  std::int64_t squares = 0;          ///< One double for each of the whole model's slices.
   std::int64_t replica_squares = 0;  ///< One double for each replica's shares.
   std::int64_t workspace = 0;
   std::int64_t activations = 0;
@@ -196,7 +196,7 @@ struct Program {
   std::vector<StageLayout> stages;
   std::vector<NodeLayout> nodes;
   std::vector<DeviceLayout> devices;
-  std::int64_t chunk_count = 0;
+  std::int64_t slice_count = 0;
 
   std::array<Segment, kSegments> segments;
   int event_count = 0;
@@ -228,7 +228,8 @@ struct Program {
     return kind == SegmentKind::evaluate ? stages[stage].evaluation : stages[stage].training;
   }
   /// Where a stage's buffer lies in the arena.
-  [[nodiscard]] std::int64_t address(SegmentKind kind, int stage, Seat seat, int buffer) const;
+  [[nodiscard]] std::int64_t address(SegmentKind kind, int stage, SlotPair slot_pair,
+                                     int buffer) const;
 };
 
 core::Exchange exchange_of(const Program& program, const Command& collective);

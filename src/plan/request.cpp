@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "plan/schedule.hpp"
-#include "plan/schedule_check.hpp"
+#include "plan/schedule/built_in.hpp"
+#include "plan/schedule/check.hpp"
 #include "support/text.hpp"
 
 namespace millrace::planning {

@@ -21,8 +21,8 @@ int block_count(const planning::Program& program, SegmentKind segment) {
 }
 
 /// What a command takes of its run's block. A process keeps room for its own commands only.
-std::int64_t block_bytes(const Command& command, const Portion& portion) {
-  const bool uses_host = command.kind == CommandKind::copy && portion.owns(command.device()) &&
+std::int64_t block_bytes(const Command& command, const LocalReplicas& local) {
+  const bool uses_host = command.kind == CommandKind::copy && local.owns(command.device()) &&
                          (command.reads[0].device == kHost || command.writes[0].device == kHost);
   return uses_host ? core::round_up(command.reads[0].bytes(), core::kAlignment) : 0;
 }
@@ -43,20 +43,20 @@ class NamedRange {
 
 }  // namespace
 
-std::int64_t Executor::host_bytes(const planning::Program& program, const Portion& portion) {
+std::int64_t Executor::host_bytes(const planning::Program& program, const LocalReplicas& local) {
   std::int64_t bytes = 0;
   for (int segment = 0; segment < planning::kSegments; ++segment) {
     const int blocks = block_count(program, static_cast<SegmentKind>(segment));
     for (const Command& command : program.segments[segment].commands) {
-      bytes += blocks * block_bytes(command, portion);
+      bytes += blocks * block_bytes(command, local);
     }
   }
   return bytes;
 }
 
-Executor::Executor(const Machine& machine, Launcher launcher)
-    : machine_(machine),
-      program_(machine.program()),
+Executor::Executor(const Resources& resources, GraphLauncher launcher)
+    : resources_(resources),
+      program_(resources.program()),
       launcher_(std::move(launcher)),
       events_(program_.event_count),
       recorded_(program_.event_count, false) {
@@ -69,7 +69,7 @@ Executor::~Executor() {
   try {
     synchronize();
   } catch (const std::exception&) {
-    machine_.quiesce();  // The jobs have been told of the failure.
+    resources_.quiesce();  // The runs have been told of the failure.
   }
 }
 
@@ -81,13 +81,13 @@ Executor::Track Executor::make_track(SegmentKind segment) {
   for (std::size_t position = 0; position < commands.size(); ++position) {
     const Command& command = commands[position];
     track.host_offsets.push_back(host_bytes);
-    host_bytes += block_bytes(command, machine_.portion());
-    if (!machine_.portion().owns(command.device())) {
+    host_bytes += block_bytes(command, resources_.local());
+    if (!resources_.local().owns(command.device())) {
       continue;
     }
     if (command.kind == CommandKind::record) {
       events_[command.event] =
-          machine_.device(command.device()).create_event(core::EventKind::ordering);
+          resources_.device(command.device()).create_event(core::EventKind::ordering);
     } else if (command.kind != CommandKind::wait) {
       track.labels[position] = describe(program_, segment, command);
     }
@@ -112,14 +112,14 @@ void Executor::create_blocks(SegmentKind segment, Track& track, std::int64_t hos
   track.blocks.resize(block_count(program_, segment));
   for (Block& block : track.blocks) {
     if (!track.host_streams.empty()) {
-      block.memory = machine_.first_device().allocate_pinned(host_bytes);
+      block.memory = resources_.first_device().allocate_pinned(host_bytes);
     }
-    if (Mailbox::is_needed(machine_, segment)) {
-      block.mailbox = std::make_unique<Mailbox>(machine_, segment);
+    if (ResultGather::is_needed(resources_, segment)) {
+      block.gather = std::make_unique<ResultGather>(resources_, segment);
     }
     for (const int stream : track.host_streams) {
       block.events.push_back(
-          machine_.device(stream / planning::kLanes).create_event(core::EventKind::ordering));
+          resources_.device(stream / planning::kLanes).create_event(core::EventKind::ordering));
     }
   }
 }
@@ -140,56 +140,56 @@ void Executor::guarded(std::int64_t step, Action action) {
     }
   }
   for (; !running_.empty(); running_.pop_front()) {
-    const Job& job = running_.front().job;
-    abandoned_.insert(abandoned_.end(), job.owners.begin(), job.owners.end());
-    if (job.done) {
-      job.done(failure_);
+    const HostIo& io = running_.front().io;
+    abandoned_.insert(abandoned_.end(), io.owners.begin(), io.owners.end());
+    if (io.done) {
+      io.done(failure_);
     }
   }
   std::rethrow_exception(failure_);
 }
 
-Executor::Ticket Executor::run(SegmentKind segment, Job job) {
+Executor::Ticket Executor::run(SegmentKind segment, HostIo io) {
   Track& track = tracks_[static_cast<std::size_t>(segment)];
   Block& block = track.blocks.at(track.runs % track.blocks.size());
   // Processes must meet a failure at the same call, or some would issue work that others never do.
-  if (!machine_.spans_processes()) {
+  if (!resources_.spans_processes()) {
     poll();
   }
   wait(block.user);
   ++track.runs;
-  Job& running = running_.emplace_back(Running{segment, &block, std::move(job)}).job;
+  HostIo& running = running_.emplace_back(Running{segment, &block, std::move(io)}).io;
   block.user = completed_ + std::ssize(running_);
   guarded(running.step, [&] {
     if (segment != SegmentKind::evaluate) {
-      machine_.rely_on_peers();
+      resources_.rely_on_peers();
     }
     issue(segment, block, running);
-    if (block.mailbox) {
-      block.mailbox->exchange();
+    if (block.gather) {
+      block.gather->exchange();
     }
     for (std::size_t i = 0; i < block.events.size(); ++i) {
-      machine_.stream(track.host_streams[i]).record(*block.events[i]);
+      resources_.stream(track.host_streams[i]).record(*block.events[i]);
     }
   });
   caller_since_ = std::chrono::steady_clock::now();
   return block.user;
 }
 
-void Executor::issue(SegmentKind segment, Block& block, const Job& job) {
+void Executor::issue(SegmentKind segment, Block& block, const HostIo& io) {
   const std::span<const Command> commands = program_.segment(segment).commands;
   const Track& track = tracks_[static_cast<std::size_t>(segment)];
   if (observer_ != nullptr) {
     const std::chrono::duration<double> away = std::chrono::steady_clock::now() - caller_since_;
-    observer_->begin(segment, job.step, away.count());
+    observer_->begin(segment, io.step, away.count());
   }
-  ParallelCopy staging(pageable_uploads(segment, block, job), machine_.spare_cores());
+  ParallelCopy staging(pageable_uploads(segment, block, io), resources_.spare_cores());
   for (std::size_t position = 0; position < commands.size(); ++position) {
     const Command& command = commands[position];
-    if (!machine_.portion().owns(command.device())) {
+    if (!resources_.local().owns(command.device())) {
       continue;
     }
-    core::Stream& stream = machine_.stream(command.stream);
+    core::Stream& stream = resources_.stream(command.stream);
     if (command.kind == CommandKind::record) {
       stream.record(*events_[command.event]);
       recorded_[command.event] = true;
@@ -202,18 +202,18 @@ void Executor::issue(SegmentKind segment, Block& block, const Job& job) {
       continue;
     }
     const bool collective = command.kind == CommandKind::collective;
-    const auto parts = commands.subspan(position, collective ? machine_.portion().replicas() : 1);
+    const auto parts = commands.subspan(position, collective ? resources_.local().replicas() : 1);
     const NamedRange range(stream, track.labels[position]);
     for (std::size_t i = 0; observer_ != nullptr && i < parts.size(); ++i) {
       observer_->before(segment, parts[i]);
     }
     if (collective) {
       run_collective(parts);
-    } else if (block.mailbox && Mailbox::is_download(command)) {
-      block.mailbox->deposit(position);
+    } else if (block.gather && ResultGather::is_download(command)) {
+      block.gather->deposit(position);
     } else if (command.kind == CommandKind::copy) {
       std::byte* const host = block.memory.get() + track.host_offsets[position];
-      command.reads[0].device == kHost ? upload(command, host, job, staging) : copy(command, host);
+      command.reads[0].device == kHost ? upload(command, host, io, staging) : copy(command, host);
     } else {
       launcher_.launch(segment, position);
     }
@@ -225,12 +225,12 @@ void Executor::issue(SegmentKind segment, Block& block, const Job& job) {
 }
 
 std::vector<ParallelCopy::Part> Executor::pageable_uploads(SegmentKind segment, const Block& block,
-                                                           const Job& job) const {
+                                                           const HostIo& io) const {
   const Track& track = tracks_[static_cast<std::size_t>(segment)];
   std::vector<ParallelCopy::Part> parts;
   for (const std::size_t position : track.uploads) {
     const Command& command = program_.segment(segment).commands[position];
-    if (const Borrowed source = job.borrow ? job.borrow(command) : Borrowed{}; source.pageable) {
+    if (const Borrowed source = io.borrow ? io.borrow(command) : Borrowed{}; source.pageable) {
       parts.push_back(
           {block.memory.get() + track.host_offsets[position], source.data, source.bytes});
     }
@@ -241,26 +241,27 @@ std::vector<ParallelCopy::Part> Executor::pageable_uploads(SegmentKind segment, 
 void Executor::copy(const Command& command, std::byte* host) const {
   const planning::Range& from = command.reads[0];
   const planning::Range& to = command.writes[0];
-  core::Stream& stream = machine_.stream(command.stream);
+  core::Stream& stream = resources_.stream(command.stream);
   if (to.device == kHost) {
-    stream.download(host, machine_.at(from.device, from.begin), from.bytes());
+    stream.download(host, resources_.at(from.device, from.begin), from.bytes());
   } else {
-    stream.copy(machine_.device(to.device), machine_.at(to.device, to.begin),
-                machine_.device(from.device), machine_.at(from.device, from.begin), from.bytes());
+    stream.copy(resources_.device(to.device), resources_.at(to.device, to.begin),
+                resources_.device(from.device), resources_.at(from.device, from.begin),
+                from.bytes());
   }
 }
 
-void Executor::upload(const Command& command, std::byte* host, const Job& job,
+void Executor::upload(const Command& command, std::byte* host, const HostIo& io,
                       ParallelCopy& staging) const {
-  core::Stream& stream = machine_.stream(command.stream);
+  core::Stream& stream = resources_.stream(command.stream);
   const std::int64_t bytes = command.reads[0].bytes();
-  std::byte* destination = machine_.at(command.writes[0].device, command.writes[0].begin);
-  Borrowed source = job.borrow ? job.borrow(command) : Borrowed{};
+  std::byte* destination = resources_.at(command.writes[0].device, command.writes[0].begin);
+  Borrowed source = io.borrow ? io.borrow(command) : Borrowed{};
   if (source.pageable) {
     staging.await_next();
     source.data = host;
   } else if (source.data == nullptr) {
-    job.fill(command, host);
+    io.fill(command, host);
     source = {host, bytes};
   }
   if (source.gpu < 0) {
@@ -276,34 +277,34 @@ void Executor::upload(const Command& command, std::byte* host, const Job& job,
 void Executor::run_collective(std::span<const Command> parts) {
   parts_.clear();
   for (const Command& part : parts) {
-    parts_.push_back(
-        {&machine_.stream(part.stream), machine_.at<float>(part.device(), part.writes[0].begin)});
+    parts_.push_back({&resources_.stream(part.stream),
+                      resources_.at<float>(part.device(), part.writes[0].begin)});
   }
-  machine_.collective(parts[0].stage)
+  resources_.collective(parts[0].stage)
       .run(exchange_of(program_, parts[0]), parts_,
            parts[0].writes[0].bytes() / size_of(DType::float32));
 }
 
 void Executor::complete_oldest() {
   const Running& oldest = running_.front();
-  guarded(oldest.job.step, [&] {
+  guarded(oldest.io.step, [&] {
     for (const std::unique_ptr<core::Event>& event : oldest.block->events) {
       if (!event->finished()) {
         event->synchronize();
       }
     }
-    if (oldest.block->mailbox) {
-      oldest.block->mailbox->collect(oldest.job.collect);
+    if (oldest.block->gather) {
+      oldest.block->gather->collect(oldest.io.collect);
       return;
     }
     const Track& track = tracks_[static_cast<std::size_t>(oldest.segment)];
     for (const std::size_t position : track.downloads) {
       const Command& command = program_.segment(oldest.segment).commands[position];
-      oldest.job.collect(command, oldest.block->memory.get() + track.host_offsets[position]);
+      oldest.io.collect(command, oldest.block->memory.get() + track.host_offsets[position]);
     }
   });
-  if (oldest.job.done) {
-    oldest.job.done(nullptr);
+  if (oldest.io.done) {
+    oldest.io.done(nullptr);
   }
   running_.pop_front();
   ++completed_;
@@ -311,14 +312,14 @@ void Executor::complete_oldest() {
 
 void Executor::poll() {
   for (bool ended = true; ended;) {
-    guarded(running_.empty() ? 0 : running_.front().job.step, [&] {
+    guarded(running_.empty() ? 0 : running_.front().io.step, [&] {
       const auto finished = [](const std::unique_ptr<core::Event>& event) {
         return event->finished();
       };
       const Block* block = running_.empty() ? nullptr : running_.front().block;
       ended = block != nullptr &&
               std::all_of(block->events.begin(), block->events.end(), finished) &&
-              (!block->mailbox || block->mailbox->arrived());
+              (!block->gather || block->gather->arrived());
     });
     if (ended) {
       complete_oldest();
@@ -356,7 +357,7 @@ void Executor::after_uploads(Ticket ticket, const std::function<void(core::Event
 
 void Executor::synchronize() {
   wait(completed_ + std::ssize(running_));
-  guarded(0, [&] { machine_.synchronize(); });
+  guarded(0, [&] { resources_.synchronize(); });
 }
 
 }  // namespace millrace::runtime

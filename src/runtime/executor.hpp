@@ -5,9 +5,9 @@
 #include <exception>
 #include <functional>
 
-#include "runtime/launcher.hpp"
-#include "runtime/mailbox.hpp"
+#include "runtime/graph_launcher.hpp"
 #include "runtime/parallel_copy.hpp"
+#include "runtime/result_gather.hpp"
 
 namespace millrace::runtime {
 
@@ -23,7 +23,7 @@ struct Borrowed {
 };
 
 /// The host's side of one run of a segment.
-struct Job {
+struct HostIo {
   std::int64_t step = 0;  ///< For messages. 0 if it is no part of a training step.
   /// Writes an upload's bytes. Called while the run is issued.
   std::function<void(const planning::Command&, std::byte*)> fill;
@@ -55,19 +55,19 @@ class Executor {
   using Ticket = std::int64_t;
 
   /// The pinned memory that an executor of this program allocates.
-  static std::int64_t host_bytes(const planning::Program& program, const Portion& portion);
+  static std::int64_t host_bytes(const planning::Program& program, const LocalReplicas& local);
 
-  Executor(const Machine& machine, Launcher launcher);
+  Executor(const Resources& resources, GraphLauncher launcher);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();
 
-  Ticket run(planning::SegmentKind segment, Job job);
-  /// Completes the jobs that have ended, without waiting.
+  Ticket run(planning::SegmentKind segment, HostIo io);
+  /// Completes the runs that have ended, without waiting.
   void poll();
-  /// Completes the jobs up to this one.
+  /// Completes the runs up to this one.
   void wait(Ticket ticket);
-  /// Completes all jobs, and waits for every stream.
+  /// Completes all runs, and waits for every stream.
   void synchronize();
 
   /// Enqueues what is no part of a segment. If that fails, so does the executor.
@@ -75,7 +75,7 @@ class Executor {
   /// Calls `use` for each event that ends an upload stream's part of a run which is not complete.
   void after_uploads(Ticket ticket, const std::function<void(core::Event&)>& use);
 
-  [[nodiscard]] const Machine& machine() const { return machine_; }
+  [[nodiscard]] const Resources& resources() const { return resources_; }
   void set_observer(Observer* observer) { observer_ = observer; }
   /// Starts the messages of failures: "member 2: ".
   void set_owner(std::string owner) { owner_ = std::move(owner); }
@@ -85,7 +85,7 @@ class Executor {
   struct Block {
     core::Memory memory;
     std::vector<std::unique_ptr<core::Event>> events;
-    std::unique_ptr<Mailbox> mailbox;  ///< Takes the downloads, if all processes need them.
+    std::unique_ptr<ResultGather> gather;  ///< Takes the downloads, if all processes need them.
     Ticket user = 0;
   };
 
@@ -102,16 +102,16 @@ class Executor {
   struct Running {
     planning::SegmentKind segment;
     Block* block;
-    Job job;
+    HostIo io;
   };
 
   Track make_track(planning::SegmentKind segment);
-  void issue(planning::SegmentKind segment, Block& block, const Job& job);
+  void issue(planning::SegmentKind segment, Block& block, const HostIo& io);
   [[nodiscard]] std::vector<ParallelCopy::Part> pageable_uploads(planning::SegmentKind segment,
                                                                  const Block& block,
-                                                                 const Job& job) const;
+                                                                 const HostIo& io) const;
   void copy(const planning::Command& command, std::byte* host) const;
-  void upload(const planning::Command& command, std::byte* host, const Job& job,
+  void upload(const planning::Command& command, std::byte* host, const HostIo& io,
               ParallelCopy& staging) const;
   void create_blocks(planning::SegmentKind segment, Track& track, std::int64_t host_bytes);
   void run_collective(std::span<const planning::Command> parts);
@@ -119,15 +119,15 @@ class Executor {
   template <typename Action>
   void guarded(std::int64_t step, Action action);
 
-  const Machine& machine_;
+  const Resources& resources_;
   const planning::Program& program_;
-  Launcher launcher_;
+  GraphLauncher launcher_;
   std::vector<std::unique_ptr<core::Event>> events_;
   std::vector<bool> recorded_;
   std::vector<Track> tracks_;  ///< By segment.
   std::vector<core::Collective::Part> parts_;
   std::deque<Running> running_;
-  /// Of the jobs that a failure ended. The devices may still be reading that memory.
+  /// Of the runs that a failure ended. The devices may still be reading that memory.
   std::vector<std::shared_ptr<const void>> abandoned_;
   Ticket completed_ = 0;
   std::exception_ptr failure_;

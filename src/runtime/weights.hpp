@@ -4,35 +4,35 @@
 
 #include <functional>
 
-#include "runtime/machine.hpp"
+#include "runtime/resources.hpp"
 
 namespace millrace::runtime {
 
 /// Picks one of a stage's flat buffers that are laid out like its parameters.
 using FlatBuffer = std::function<std::int64_t(const planning::StageLayout&)>;
 
-TensorMap read_parameters(const Machine& machine, int replica, const FlatBuffer& buffer);
+TensorMap read_parameters(const Resources& resources, int replica, const FlatBuffer& buffer);
 
 /// The running statistics of this process's first replica.
-TensorMap read_statistics(const Machine& machine);
+TensorMap read_statistics(const Resources& resources);
 
 /// Parameters, their bf16 copies and running statistics, to every replica. The state fits.
-void write_weights(const Machine& machine, const TensorMap& state);
+void write_weights(const Resources& resources, const TensorMap& state);
 
 /// One of the optimizer's moments, whole, on the process that has replica 0; the others get none.
 /// Joint if it is sharded. The gradients must be zero, and are so afterwards.
-TensorMap read_moment(const Machine& machine, int moment);
+TensorMap read_moment(const Resources& resources, int moment);
 /// To every replica, or to each its shares. `values` has every parameter.
-void write_moment(const Machine& machine, int moment, const TensorMap& values);
+void write_moment(const Resources& resources, int moment, const TensorMap& values);
 
 /// The tables by which the optimizer walks the parameters. Those not in `cohorts` are in cohort 0.
-void write_chunks(const Machine& machine, const std::map<std::string, int>& cohorts);
+void write_slices(const Resources& resources, const std::map<std::string, int>& cohorts);
 
 // For reduced gradients.
 
 /// Zeroes each element on all replicas but the one that owns it: replica 0, or its share's.
-void clear_duplicate_gradients(const Machine& machine);
+void clear_duplicate_gradients(const Resources& resources);
 /// Gives every replica all the sums, of which under a sharded optimizer it has only its shares.
-void gather_gradient_shares(const Machine& machine);
+void gather_gradient_shares(const Resources& resources);
 
 }  // namespace millrace::runtime

@@ -99,9 +99,9 @@ class FaultyOps final : public Ops {
   }
   void cross_entropy(const LossPass& args) override { inner_->cross_entropy(args); }
   void mse(const LossPass& args) override { inner_->mse(args); }
-  void chunk_squares(std::int64_t chunk_count, const Chunk* chunks, const float* gradients,
+  void slice_squares(std::int64_t slice_count, const ParameterSlice* slices, const float* gradients,
                      double* sums) override {
-    inner_->chunk_squares(chunk_count, chunks, gradients, sums);
+    inner_->slice_squares(slice_count, slices, gradients, sums);
   }
   void sum(std::int64_t count, const double* values, double* total) override {
     inner_->sum(count, values, total);

@@ -139,12 +139,12 @@ TEST_F(Promise, DropoutMasksDoNotDependOnHowRowsAreDivided) {
   });
 }
 
-TEST_F(Promise, AChunksSquaresDoNotDependOnTheOtherChunks) {
+TEST_F(Promise, ASlicesSquaresDoNotDependOnTheOtherSlices) {
   for_each_setting([](const Setting& setting) {
-    auto entry = std::get<checks::SquaresCase>(cases_of("chunk_squares").back());
+    auto entry = std::get<checks::SquaresCase>(cases_of("slice_squares").back());
     const checks::Values all =
         setting.rig.run(make_job(entry, setting.precision)).at("sums").values;
-    entry.chunks.erase(entry.chunks.begin(), entry.chunks.begin() + 2);
+    entry.slices.erase(entry.slices.begin(), entry.slices.begin() + 2);
     const checks::Values rest =
         setting.rig.run(make_job(entry, setting.precision)).at("sums").values;
     EXPECT_TRUE(std::equal(rest.begin() + 1, rest.end(), all.begin() + 3, all.end()));

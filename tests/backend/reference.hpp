@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "runtime/selftest/cases.hpp"
+#include "check/selftest/cases.hpp"
 
 namespace millrace::test {
 

@@ -36,10 +36,10 @@ struct Parameter {
 };
 
 /// As the documentation of torch.optim gives them.
-void optimize(const checks::UpdateCase& entry, const core::Chunk& chunk, double gradient,
+void optimize(const checks::UpdateCase& entry, const core::ParameterSlice& slice, double gradient,
               const Parameter& p) {
-  const int group = chunk.group;
-  const int step = entry.step_of(chunk.cohort);
+  const int group = slice.group;
+  const int step = entry.step_of(slice.cohort);
   const double rate = entry.learning_rate(group);
   if (entry.kind == core::OptimizerKind::adamw) {
     p.weight *= 1 - rate * entry.decay(group);
@@ -91,9 +91,9 @@ Expected expect(const checks::LossCase& entry, const checks::Job& job) {
 Expected expect(const checks::SquaresCase& entry, const checks::Job& job) {
   const checks::Values& gradients = job.values("gradients");
   checks::Values sums{job.values("sums").front()};
-  for (const core::Chunk& chunk : entry.chunks) {
+  for (const core::ParameterSlice& slice : entry.slices) {
     double& sum = sums.emplace_back(0);
-    for (std::int64_t i = chunk.offset; i < chunk.offset + chunk.count; ++i) {
+    for (std::int64_t i = slice.offset; i < slice.offset + slice.count; ++i) {
       sum += gradients[i] * gradients[i];
     }
   }
@@ -116,9 +116,9 @@ Expected expect(const checks::UpdateCase& entry, const checks::Job& job) {
   checks::Values second = job.has("second_moment") ? job.values("second_moment") : zeros;
   const double norm = std::sqrt(job.values("squared_norm").front()) / entry.rows;
   const double clip = entry.max_norm > 0 ? std::min(1.0, entry.max_norm / (norm + 1e-6)) : 1;
-  for (const core::Chunk& chunk : entry.chunks) {
-    for (std::int64_t i = chunk.offset; i < chunk.offset + chunk.count; ++i) {
-      optimize(entry, chunk, gradients[i] / entry.rows * clip, {weights[i], first[i], second[i]});
+  for (const core::ParameterSlice& slice : entry.slices) {
+    for (std::int64_t i = slice.offset; i < slice.offset + slice.count; ++i) {
+      optimize(entry, slice, gradients[i] / entry.rows * clip, {weights[i], first[i], second[i]});
       gradients[i] = 0;
     }
   }

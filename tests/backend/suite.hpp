@@ -7,9 +7,9 @@
 
 #include <gtest/gtest.h>
 
+#include "check/selftest/cases.hpp"
+#include "check/selftest/rig.hpp"
 #include "core/device.hpp"
-#include "runtime/selftest/cases.hpp"
-#include "runtime/selftest/rig.hpp"
 
 namespace millrace::test {
 

@@ -30,8 +30,8 @@ def primitive(name: str) -> tuple[str, str]:
 
 
 EXECUTOR = "src/runtime/executor.cpp"
-LAUNCHER = "src/runtime/launcher.cpp"
-DISPATCHER = "src/runtime/dispatcher.cpp"
+GRAPHS = "src/runtime/graph_launcher.cpp"
+EAGER = "src/runtime/eager_launcher.cpp"
 CUDA = "src/backend/cuda"
 STEADY_STEP = simulated("ASteadyStepAllocatesNothingAndNeverWaitsForItself")
 WARM_UP = simulated("EveryKernelHasRunBeforeTheFirstCollectiveAndThatBeforeAStep")
@@ -56,7 +56,7 @@ RUNTIME_FAULTS = (
     Fault(
         "pageable_copy",
         EXECUTOR,
-        "machine_.first_device().allocate_pinned(host_bytes)",
+        "resources_.first_device().allocate_pinned(host_bytes)",
         "core::Memory(new std::byte[host_bytes], [](std::byte* data) { delete[] data; })",
         STEADY_STEP,
     ),
@@ -64,7 +64,7 @@ RUNTIME_FAULTS = (
         "allocation_in_a_step",
         EXECUTOR,
         "++track.runs;",
-        "++track.runs; const core::Memory scratch = machine_.device(0).allocate(256);",
+        "++track.runs; const core::Memory scratch = resources_.device(0).allocate(256);",
         STEADY_STEP,
     ),
     Fault(
@@ -77,29 +77,29 @@ RUNTIME_FAULTS = (
     Fault(
         # The scalars never pass through a capture, so this stands in for one that froze them.
         "learning_rate_frozen_in_graphs",
-        "src/runtime/engine.cpp",
+        "src/train/engine.cpp",
         "options_.rate_schedule, outcome->index)",
         "options_.rate_schedule, options_.graphs ? 1 : outcome->index)",
         ("runtime_suite_simgpu", "Training.GraphsFollowAChangingLearningRate"),
     ),
     Fault(
         "addresses_frozen_in_graphs",
-        LAUNCHER,
-        "command.phase, command.seat.slot,",
+        GRAPHS,
+        "command.phase, command.slot_pair.slot,",
         "command.phase, 0,",
         ("runtime_suite_simgpu", "*.UnevenMicroBatchesOnThreeStagesGiveTheOneDeviceGradients"),
     ),
-    Fault("no_warm_up", LAUNCHER, "warm_up(samples);", "", WARM_UP),
+    Fault("no_warm_up", GRAPHS, "warm_up(samples);", "", WARM_UP),
     Fault(
         "overrun_inside_the_arena",
-        DISPATCHER,
+        EAGER,
         "add(pass_.rows * element_count(node.shape()),",
         "add((pass_.rows + 1) * element_count(node.shape()),",
         simulated("CommandsTouchOnlyTheirDeclaredRangesAndNoDeadTensor"),
     ),
     Fault(
         "stale_bf16_weights",
-        DISPATCHER,
+        EAGER,
         ".rounded_weights = rounded == nullptr",
         ".rounded_weights = true",
         simulated("ReducedPrecisionsFollowFp32OnFashionMnist"),

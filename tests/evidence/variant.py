@@ -17,6 +17,7 @@ TARGETS = {
     "kernels/cuda": "millrace_simgpu",
     "src/backend/cuda": "millrace_cuda",
     "src/runtime": "millrace_runtime",
+    "src/train": "millrace_train",
 }
 
 

@@ -1,6 +1,6 @@
 add_library(fuzz_parsers OBJECT parsers.cpp)
 millrace_test_defaults(fuzz_parsers)
-target_link_libraries(fuzz_parsers PUBLIC millrace_runtime)
+target_link_libraries(fuzz_parsers PUBLIC millrace_train)
 
 millrace_test(fuzz_corpus_test SOURCES corpus_test.cpp LINKS fuzz_parsers)
 

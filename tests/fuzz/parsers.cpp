@@ -15,9 +15,9 @@
 
 #include "data/image/decoder.hpp"
 #include "data/scratch.hpp"
-#include "plan/schedule_text.hpp"
-#include "runtime/checkpoint_file.hpp"
+#include "plan/schedule/text.hpp"
 #include "support/text.hpp"
+#include "train/checkpoint_file.hpp"
 
 namespace millrace::test {
 namespace {
@@ -99,11 +99,11 @@ void parse_checkpoint(const std::string& input) {
       read_safetensors(stored_safetensors(input.substr(std::min(end + 1, input.size()))));
   file.metadata["millrace.checkpoint.state"] = input.substr(0, end);
   renew_checksum(file);
-  const runtime::CheckpointFile checkpoint = runtime::decode_checkpoint(std::move(file), "input");
+  const training::CheckpointFile checkpoint = training::decode_checkpoint(std::move(file), "input");
   require_property(!checkpoint.models.empty(), "a checkpoint holds a model");
-  for (const runtime::TrainingState& state : checkpoint.models) {
+  for (const training::TrainingState& state : checkpoint.models) {
     require_property(state.steps >= 0, "steps are counted from 0");
-    require_property(runtime::changed_settings(state, state).empty(), "settings equal themselves");
+    require_property(training::changed_settings(state, state).empty(), "settings equal themselves");
   }
 }
 

@@ -6,7 +6,7 @@
 #include <millrace/models.hpp>
 #include <millrace/planner.hpp>
 
-#include "plan/profile.hpp"
+#include "plan/predict/profile.hpp"
 #include "support/networks.hpp"
 #include "support/support.hpp"
 

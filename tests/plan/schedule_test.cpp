@@ -4,7 +4,7 @@
 #include <millrace/error.hpp>
 
 #include "plan/program.hpp"
-#include "plan/schedule_check.hpp"
+#include "plan/schedule/check.hpp"
 #include "support/networks.hpp"
 #include "support/support.hpp"
 

@@ -1,10 +1,10 @@
-#include "plan/schedule_text.hpp"
+#include "plan/schedule/text.hpp"
 
 #include <random>
 
 #include <millrace/error.hpp>
 
-#include "plan/schedule.hpp"
+#include "plan/schedule/built_in.hpp"
 #include "support/support.hpp"
 
 namespace millrace::planning {

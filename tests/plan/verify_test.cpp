@@ -2,7 +2,7 @@
 
 #include <millrace/error.hpp>
 
-#include "plan/verify.hpp"
+#include "plan/verify/verify.hpp"
 #include "support/networks.hpp"
 #include "support/support.hpp"
 

@@ -132,9 +132,9 @@ class Ops final : public core::Ops {
   void cross_entropy(const core::LossPass& args) override { launch(cpu::cross_entropy, args); }
   void mse(const core::LossPass& args) override { launch(cpu::mse, args); }
 
-  void chunk_squares(int64_t chunk_count, const core::Chunk* chunks, const float* gradients,
-                     double* sums) override {
-    launch(cpu::chunk_squares, chunk_count, chunks, gradients, sums);
+  void slice_squares(int64_t slice_count, const core::ParameterSlice* slices,
+                     const float* gradients, double* sums) override {
+    launch(cpu::slice_squares, slice_count, slices, gradients, sums);
   }
   void sum(int64_t count, const double* values, double* total) override {
     launch(cpu::sum, count, values, total);

@@ -114,9 +114,9 @@ class CudaOps final : public core::Ops {
     run(__func__, kernels::cross_entropy, args);
   }
   void mse(const core::LossPass& args) override { run(__func__, kernels::mse, args); }
-  void chunk_squares(std::int64_t chunk_count, const core::Chunk* chunks, const float* gradients,
-                     double* sums) override {
-    run(__func__, kernels::chunk_squares, chunk_count, chunks, gradients, sums);
+  void slice_squares(std::int64_t slice_count, const core::ParameterSlice* slices,
+                     const float* gradients, double* sums) override {
+    run(__func__, kernels::slice_squares, slice_count, slices, gradients, sums);
   }
   void sum(std::int64_t count, const double* values, double* total) override {
     run(__func__, kernels::sum, count, values, total);

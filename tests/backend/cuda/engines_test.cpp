@@ -5,8 +5,8 @@
 
 #include "backend/cuda/engine_chooser.hpp"
 #include "backend/cuda/simulated.hpp"
-#include "runtime/selftest/cases.hpp"
-#include "runtime/selftest/rig.hpp"
+#include "check/selftest/cases.hpp"
+#include "check/selftest/rig.hpp"
 
 namespace millrace::cuda {
 namespace {

@@ -82,7 +82,7 @@ constexpr StreamingKernel kStreamingKernels[] = {
     {"convert_input_kernel", 0, true, 8},
     {"dropout_forward_kernel", 2, true, 2},
     {"DropoutGradient", 4, true, 1},
-    {"chunk_squares_kernel", 8, false, 1},
+    {"slice_squares_kernel", 8, false, 1},
     {"update_kernel", 8, true, 3},
 };
 

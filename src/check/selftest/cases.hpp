@@ -1,0 +1,140 @@
+#pragma once
+
+// The sizes and options at which each primitive is checked.
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "check/selftest/job.hpp"
+#include "core/primitives.hpp"
+
+namespace millrace::checks {
+
+struct ConvCase {
+  core::ConvShape shape;
+  core::ConvPass pass{};
+  bool every_engine = false;  ///< Not only the one that is chosen for this shape.
+};
+
+struct LinearCase {
+  core::LinearShape shape;
+  core::ConvPass pass{};
+};
+
+struct BiasCase {
+  std::int64_t positions = 0;
+  std::int64_t channels = 0;
+  bool backward = false;
+};
+
+constexpr float kNormMomentum = 0.1F;
+constexpr float kNormEpsilon = 1e-3F;
+
+struct NormForwardCase {
+  std::int64_t positions = 0;
+  std::int64_t channels = 0;
+  core::Mode mode{};
+  bool relu = false;
+  bool residual = false;
+  double input_mean = 0.5;
+};
+
+struct NormBackwardCase {
+  std::int64_t positions = 0;
+  std::int64_t channels = 0;
+  bool relu = false;
+  bool residual = false;
+  bool two_terms = false;
+};
+
+/// `add`, or `relu_backward`.
+struct SumCase {
+  std::int64_t count = 0;
+  bool two_terms = false;
+  bool relu = false;
+  bool backward = false;
+};
+
+struct PoolCase {
+  core::PoolShape shape;
+  bool maximum = false;
+  bool backward = false;
+  bool two_terms = false;
+  bool ties = false;  ///< Draws from three negative values, which zero padding would also beat.
+};
+
+struct UpsampleCase {
+  core::UpsampleShape shape;
+  bool backward = false;
+};
+
+struct TransposeCase {
+  std::int64_t rows = 0;
+  std::int64_t outer = 0;
+  std::int64_t inner = 0;
+};
+
+struct DropoutCase {
+  std::int64_t rows = 0;
+  std::int64_t row_elements = 0;
+  float probability = 0;
+  bool backward = false;
+  std::uint32_t layer = 5;
+  core::RandomKey key{0x1234'5678'9ABC, 0x1'0000'0003};
+};
+
+enum class LossKind : std::uint8_t { cross_entropy, mse_on_labels, mse_on_targets };
+
+struct LossCase {
+  std::int64_t rows = 0;
+  std::int64_t positions = 0;
+  std::int64_t outputs = 0;
+  LossKind kind{};
+  bool ties = false;  ///< Draws from three values whose exponentials overflow.
+  float weight = 0.75F;
+};
+
+struct SquaresCase {
+  std::vector<core::ParameterSlice> slices;
+};
+
+struct TotalCase {
+  std::int64_t count = 0;
+};
+
+struct UpdateCase {
+  std::vector<core::ParameterSlice> slices;
+  core::OptimizerKind kind{};
+  double beta1 = 0;
+  double weight_decay = 0;
+  double max_norm = 0;
+  int step = 3;  ///< At step 1 the moments are zero.
+  double beta2 = 0.999;
+  double epsilon = 1e-3;
+  double rows = 3;
+
+  [[nodiscard]] double learning_rate(int group) const { return 1.0 / (1 + group + step); }
+  [[nodiscard]] int step_of(int cohort) const { return step + cohort; }
+  [[nodiscard]] double decay(int group) const { return weight_decay * (group % 3); }
+};
+
+/// core::ColumnCopy and core::InputConversion are their own cases, without the pointers.
+using Case =
+    std::variant<ConvCase, LinearCase, BiasCase, NormForwardCase, NormBackwardCase, SumCase,
+                 PoolCase, UpsampleCase, TransposeCase, core::ColumnCopy, core::InputConversion,
+                 DropoutCase, LossCase, SquaresCase, TotalCase, UpdateCase>;
+
+/// The cases of one method of core::Ops.
+struct Primitive {
+  std::string name;
+  std::vector<Case> cases;
+};
+
+[[nodiscard]] std::vector<Primitive> primitives();
+
+/// Draws a case's data. Equal arguments give equal jobs.
+[[nodiscard]] Job make_job(const Case& any, Precision precision);
+
+}  // namespace millrace::checks

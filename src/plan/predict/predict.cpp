@@ -1,0 +1,189 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <tuple>
+
+#include <millrace/planner.hpp>
+
+#include "plan/predict/profile.hpp"
+#include "plan/predict/simulator.hpp"
+#include "plan/request.hpp"
+#include "support/text.hpp"
+
+namespace millrace {
+namespace {
+
+using planning::Command;
+using planning::CommandKind;
+using planning::Cost;
+
+class ProfiledCosts {
+ public:
+  ProfiledCosts(const planning::Program& program, const Profile& profile)
+      : program_(program), profile_(profile) {}
+
+  Cost operator()(const Command& command) {
+    if (command.kind == CommandKind::compute) {
+      return {run_seconds(command)};
+    }
+    if (command.kind == CommandKind::update) {
+      const planning::Share& share = program_.share_of(command);
+      return {static_cast<double>(share.end - share.begin) *
+              planning::update_bytes_per_parameter(program_.options.optimizer_states,
+                                                   program_.options.precision) /
+              profile_.data().device(command.device()).update_bandwidth};
+    }
+    const auto bytes = static_cast<double>(command.writes[0].bytes());
+    if (command.kind == CommandKind::refresh) {
+      const double rounding = program_.options.precision == Precision::bf16 ? 1.5 : 0;
+      return {(1 + rounding) * bytes / profile_.data().device(command.device()).memory_bandwidth};
+    }
+    if (command.kind == CommandKind::collective) {
+      const bool both_ways = exchange_of(program_, command) == core::Exchange::all_reduce;
+      return {(both_ways ? 2 : 1) * ring_seconds(command.stage, bytes)};
+    }
+    const Link link = profile_.link(command.reads[0].device, command.writes[0].device);
+    return {bytes / link.bandwidth, link.latency};
+  }
+
+ private:
+  double run_seconds(const Command& command) {
+    const auto kind_of_device = command.device() % profile_.data().devices.size();
+    const auto [known, fresh] =
+        runs_.try_emplace({kind_of_device, command.stage, command.phase, command.rows.count,
+                           command.first_step, command.end_step},
+                          0);
+    const planning::StageCode& code = program_.training[command.stage];
+    for (int index = command.first_step; fresh && index < command.end_step; ++index) {
+      known->second += planning::step_seconds(profile_.data(), command.device(), program_.network,
+                                              code, code.steps(command.phase)[index],
+                                              command.rows.count, program_.options.precision);
+    }
+    return known->second;
+  }
+
+  /// Once round a ring takes n - 1 rounds, each moving 1/n of the bytes over every link at once.
+  /// The stages of a host share its link to the network.
+  [[nodiscard]] double ring_seconds(int stage, double bytes) const {
+    const int ranks = program_.options.replicas;
+    const planning::ProfileData& data = profile_.data();
+    double slowest = 0;
+    double latencies = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      const int from = program_.device_of(rank, stage);
+      const int to = program_.device_of((rank + 1) % ranks, stage);
+      const Link link = profile_.link(from, to);
+      const bool remote =
+          data.network && from / data.devices_per_host != to / data.devices_per_host;
+      const int sharers =
+          remote ? std::min(program_.devices_per_replica(), data.devices_per_host) : 1;
+      slowest = std::max(slowest, sharers * bytes / ranks / link.bandwidth);
+      latencies += link.latency;
+    }
+    return (ranks - 1) * (slowest + latencies / ranks);
+  }
+
+  const planning::Program& program_;
+  const Profile& profile_;
+  std::map<std::tuple<std::size_t, int, planning::Phase, std::int64_t, int, int>, double> runs_;
+};
+
+/// Two linear layers for each stage, so that even the first has an input gradient to compute.
+Model stand_in(int stages, std::vector<std::string>& cuts) {
+  Model model;
+  Value x = model.input("input", {1});
+  for (int stage = 0; stage < stages; ++stage) {
+    const std::string name = fmt::format("stage{}", stage);
+    x = model.linear(name, model.linear(name + ".first", x, {1}), {1});
+    if (stage > 0) {
+      cuts.push_back(name + ".first");
+    }
+  }
+  model.mse(x, model.target("target", {1}));
+  return model;
+}
+
+std::vector<PassCosts> costs_by_stage(const std::vector<PassCosts>& costs,
+                                      const Schedule& schedule) {
+  for (const PassCosts& entry : costs) {
+    for (const double time :
+         {entry.forward, entry.input_gradient, entry.weight_gradient, entry.transfer}) {
+      if (!std::isfinite(time) || time < 0 || time > 1e15) {
+        support::fail("a cost is {}; give times from 0 to 1e15", time);
+      }
+    }
+  }
+  if (std::ssize(costs) == schedule.stages) {
+    return costs;
+  }
+  if (costs.size() != 1 && costs.size() != schedule.devices.size()) {
+    support::fail("there are {} sets of costs; give 1, one per device ({}) or one per stage ({})",
+                  costs.size(), schedule.devices.size(), schedule.stages);
+  }
+  const std::vector<int> placement = schedule.placement();
+  std::vector<PassCosts> divided;
+  for (const int device : placement) {
+    const PassCosts& whole = costs[device % costs.size()];
+    const auto chunks = static_cast<double>(std::count(placement.begin(), placement.end(), device));
+    divided.push_back({whole.forward / chunks, whole.input_gradient / chunks,
+                       whole.weight_gradient / chunks, whole.transfer});
+  }
+  return divided;
+}
+
+Cost stated_cost(const planning::Program& program, const std::vector<PassCosts>& stages,
+                 const Command& command) {
+  if (command.kind == CommandKind::compute) {
+    const PassCosts& costs = stages[command.stage];
+    const std::array by_action{costs.forward, costs.input_gradient + costs.weight_gradient,
+                               costs.input_gradient, costs.weight_gradient};
+    return {by_action[static_cast<std::size_t>(
+        action_of(program, planning::SegmentKind::forward_backward, command).kind)]};
+  }
+  const bool between_stages = command.payload == planning::Payload::activation ||
+                              command.payload == planning::Payload::gradient;
+  if (between_stages && command.reads[0].device != command.writes[0].device) {
+    return {.latency = stages[command.stage - 1].transfer};
+  }
+  return {};
+}
+
+}  // namespace
+
+Timeline predict(const Plan& plan, const Profile& profile) {
+  const planning::Program& program = plan.program();
+  if (program.options.inference_only) {
+    support::fail("only a training step can be predicted; plan without inference_only");
+  }
+  planning::require_profile_fits(profile, program.network, program.options.precision);
+  Timeline timeline = planning::simulate(
+      program, {ProfiledCosts(program, profile), profile.data().devices[0].launch},
+      planning::Steps::steady);
+  timeline.source = profile.source();
+  return timeline;
+}
+
+Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& options) {
+  PlanOptions own{.stages = options.stages,
+                  .batch = 1 << 16,
+                  .micro_batches = options.micro_batches,
+                  .schedule = options.schedule,
+                  .chunks = options.chunks,
+                  .custom_schedule = options.custom_schedule};
+  std::vector<std::string> none;
+  const Schedule schedule =
+      planning::resolve_request(nn::fuse(stand_in(1, none).network(), Precision::fp32), own)
+          .schedules[0];
+  const std::vector<PassCosts> stages = costs_by_stage(costs, schedule);
+  own.batch = own.micro_batches = schedule.micro_batches;
+  const Model model = stand_in(schedule.stages, own.split_before);
+  const Plan planned = plan(model, own);
+  const auto cost = [&](const Command& command) {
+    return stated_cost(planned.program(), stages, command);
+  };
+  Timeline timeline = planning::simulate(planned.program(), {cost}, planning::Steps::alone);
+  timeline.source = "the stated costs";
+  return {planned, std::move(timeline)};
+}
+
+}  // namespace millrace

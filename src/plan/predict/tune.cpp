@@ -1,0 +1,261 @@
+#include <algorithm>
+#include <set>
+
+#include <millrace/planner.hpp>
+
+#include "plan/predict/profile.hpp"
+#include "plan/predict/tuning.hpp"
+#include "plan/request.hpp"
+#include "support/text.hpp"
+
+namespace millrace {
+namespace {
+
+/// Beyond this the bubble is a few percent, and only a memory limit calls for more.
+constexpr std::int64_t kMicroBatchesPerDevice = 32;
+/// What the search for a better cut may simulate: at most this many plans, and this many actions.
+constexpr int kMostRefinements = 48;
+constexpr std::int64_t kMostRefinedVisits = 8192;
+/// A plan that is later in the list of candidates, and so more intricate, must gain this much.
+constexpr double kWorthwhileGain = 0.005;
+
+/// 1, 2, 3, 4, 6, 8, 12, ..., and the numbers that divide a replica's rows evenly.
+std::set<std::int64_t> micro_batch_counts(const nn::Network& network, const PlanOptions& options) {
+  const std::int64_t most =
+      std::min<std::int64_t>(planning::most_micro_batches(network, options), 1 << 16);
+  std::set<std::int64_t> counts{most};
+  for (std::int64_t power = 1; power <= most; power *= 2) {
+    counts.insert({power, std::min(most, power + power / 2)});
+  }
+  for (std::int64_t count = 1; count <= std::min<std::int64_t>(most, 64); ++count) {
+    if (options.batch / std::max(options.replicas, 1) % count == 0) {
+      counts.insert(count);
+    }
+  }
+  return counts;
+}
+
+PlanOptions with_count(PlanOptions options, std::int64_t micro_batches) {
+  options.micro_batches = static_cast<int>(micro_batches);
+  options.micro_batch_size = 0;
+  return options;
+}
+
+class Search {
+ public:
+  Search(const Model& model, const Profile& profile, const PlanOptions& options,
+         std::int64_t memory_limit)
+      : model_(model),
+        network_(nn::fuse(model.network(), options.precision, options.parameter_groups)),
+        profile_(profile),
+        memory_limit_(memory_limit) {
+    planning::require_profile_fits(profile, network_, options.precision);
+  }
+
+  /// Tries what is open. What cannot be planned is passed over, unless nothing can.
+  void explore(const PlanOptions& options, const TuneOptions& open) {
+    std::vector<PlanOptions> variants{options};
+    if (open.choose_schedule && !options.custom_schedule) {
+      variants.clear();
+      for (const char* name : {"1f1b", "zb-h1", "interleaved", "zb-v", "sequential"}) {
+        PlanOptions& variant = variants.emplace_back(options);
+        variant.schedule = name;
+      }
+    }
+    for (const PlanOptions& variant : variants) {
+      if (!open.choose_micro_batches || options.custom_schedule) {
+        attempt(variant);
+        continue;
+      }
+      for (const std::int64_t count : micro_batch_counts(network_, options)) {
+        const Candidate* tried = attempt(with_count(variant, count));
+        if (tried != nullptr && tried->fits &&
+            count >= kMicroBatchesPerDevice * tried->options.stages) {
+          break;
+        }
+      }
+    }
+  }
+
+  /// Moves one cut at a time while the simulation gains. That accounts for what the stages' costs
+  /// alone do not: chunks that share a device, the optimizer, and the pipeline's ramps.
+  void refine_cut() {
+    if (!best_) {
+      return;
+    }
+    const Plan first = best_->plan;
+    const planning::StageGraph& graph = first.program().graph;
+    const std::int64_t visits =
+        std::int64_t{graph.stages()} * first.schedule().micro_batches * first.options().replicas;
+    std::int64_t budget = std::min<std::int64_t>(kMostRefinements, kMostRefinedVisits / visits);
+    for (int cut = 1; cut < graph.stages(); ++cut) {
+      for (const int direction : {-1, 1}) {
+        // A convolution and its batch norm alternate, so a gain may take a few moves to show.
+        for (int distance = 1; distance <= 3 && budget > 0; ++distance) {
+          const std::vector<int> edges = best_->plan.program().graph.edges;
+          const int moved = edges[cut] + direction * distance;
+          if (moved <= edges[cut - 1] || moved >= edges[cut + 1]) {
+            break;
+          }
+          PlanOptions options = best_->plan.options();
+          options.split_before[cut - 1] = network_.nodes[graph.groups[moved]].name;
+          --budget;
+          attempt(options, 0);
+          distance = best_->plan.program().graph.edges == edges ? distance : 0;
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] const std::optional<Prediction>& best() const { return best_; }
+
+  [[nodiscard]] std::vector<Candidate> fastest_first() const {
+    std::vector<Candidate> sorted = candidates_;
+    std::stable_sort(sorted.begin(), sorted.end(), [](const Candidate& a, const Candidate& b) {
+      return a.step_seconds < b.step_seconds;
+    });
+    return sorted;
+  }
+
+  [[noreturn]] void refuse() const {
+    if (candidates_.empty()) {
+      std::rethrow_exception(refusal_);
+    }
+    const Candidate& smallest = *std::min_element(
+        candidates_.begin(), candidates_.end(),
+        [](const Candidate& a, const Candidate& b) { return a.device_bytes < b.device_bytes; });
+    support::fail<OutOfMemory>(
+        "no plan fits in {} per device: the smallest needs {}; raise the limit, or use more "
+        "devices, a smaller batch or recomputation",
+        support::format_bytes(memory_limit_), support::format_bytes(smallest.device_bytes));
+  }
+
+ private:
+  const Candidate* attempt(PlanOptions options, double gain = kWorthwhileGain) {
+    try {
+      if (options.split_before.empty()) {
+        options.split_before = planning::cut_by_profile(
+            network_, planning::resolve_request(network_, options), profile_);
+      }
+      const Plan planned = plan(model_, options);
+      Timeline timeline = predict(planned, profile_);
+      const Candidate& tried =
+          candidates_.emplace_back(planning::candidate_of(planned, timeline, memory_limit_));
+      if (tried.fits &&
+          (!best_ || tried.step_seconds < (1 - gain) * best_->timeline.step_seconds)) {
+        best_ = {planned, std::move(timeline)};
+      }
+      return &tried;
+    } catch (const InvalidArgument&) {
+      refusal_ = refusal_ ? refusal_ : std::current_exception();
+      return nullptr;
+    }
+  }
+
+  const Model& model_;
+  nn::Network network_;
+  const Profile& profile_;
+  std::int64_t memory_limit_;
+  std::vector<Candidate> candidates_;
+  std::optional<Prediction> best_;
+  std::exception_ptr refusal_;
+};
+
+/// The fastest plan without a pipeline. If none fits, the fastest that does not.
+std::optional<Candidate> unpipelined(const Model& model, const PlanOptions& chosen, int replicas,
+                                     const Profile& profile, std::int64_t memory_limit) {
+  PlanOptions options = with_count(chosen, 1);
+  options.stages = 1;
+  options.replicas = replicas;
+  options.split_before.clear();
+  options.schedule = "1f1b";
+  options.chunks = 0;
+  options.custom_schedule.reset();
+  options.workspace_bytes = 0;
+  Search search(model, profile, options, memory_limit);
+  search.explore(options, {.choose_micro_batches = memory_limit > 0});
+  if (const std::optional<Prediction>& best = search.best()) {
+    return planning::candidate_of(best->plan, best->timeline, memory_limit);
+  }
+  const std::vector<Candidate> all = search.fastest_first();
+  return all.empty() ? std::nullopt : std::optional(all.front());
+}
+
+/// What the smallest of the profile's GPUs leaves for a plan; 0 if that is not known.
+std::int64_t limit_of_gpus(const Profile& profile) {
+  std::int64_t least = profile.data().devices.front().plannable_bytes;
+  for (const planning::DeviceProfile& device : profile.data().devices) {
+    least = std::min(least, device.plannable_bytes);
+  }
+  return least;
+}
+
+}  // namespace
+
+Tuning tune(const Model& model, const PlanOptions& options, const Profile& profile,
+            const TuneOptions& given) {
+  TuneOptions tune_options = given;
+  if (given.memory_limit == 0 && (given.choose_micro_batches || given.choose_schedule)) {
+    tune_options.memory_limit = limit_of_gpus(profile);
+  }
+  if (tune_options.memory_limit < 0) {
+    support::fail("the memory limit is {} bytes; give a positive one, or 0 for none",
+                  tune_options.memory_limit);
+  }
+  Search search(model, profile, options, tune_options.memory_limit);
+  search.explore(options, tune_options);
+  if (options.split_before.empty()) {
+    search.refine_cut();
+  }
+  const std::optional<Prediction>& best = search.best();
+  if (!best) {
+    search.refuse();
+  }
+  Tuning tuning{*best, search.fastest_first()};
+  const Plan& chosen = tuning.best.plan;
+  if (chosen.device_count() > 1) {
+    tuning.one_device = unpipelined(model, chosen.options(), 1, profile, tune_options.memory_limit);
+  }
+  if (chosen.options().stages > 1 &&
+      options.batch / chosen.device_count() >= micro_batch_floor(model, options)) {
+    tuning.plain_replicas = unpipelined(model, chosen.options(), chosen.device_count(), profile,
+                                        tune_options.memory_limit);
+  }
+  tuning.reasons = planning::explain(tuning, options, tune_options);
+  if (tune_options.memory_limit != given.memory_limit) {
+    tuning.reasons.push_back(
+        fmt::format("A device may hold {}, which leaves {} of each GPU for the driver, the "
+                    "libraries and graphs.",
+                    support::format_bytes(tune_options.memory_limit),
+                    support::format_bytes(planning::kReservedGpuBytes)));
+  }
+  return tuning;
+}
+
+std::vector<std::int64_t> rows_to_profile(const Model& model, const PlanOptions& options,
+                                          const TuneOptions& tune_options) {
+  const nn::Network network = nn::fuse(model.network(), options.precision);
+  std::set<std::int64_t> sizes;
+  const auto add_sizes_of = [&](const PlanOptions& one) {
+    for (const auto& replica : planning::resolve_request(network, one).rows) {
+      sizes.insert({replica.front().count, replica.back().count});
+    }
+  };
+  if (!tune_options.choose_micro_batches || options.custom_schedule) {
+    add_sizes_of(options);
+    return {sizes.begin(), sizes.end()};
+  }
+  // Time is close to linear in the rows between sizes that differ by a factor of two. A pipeline
+  // gains nothing from one micro-batch, so that size is left to extrapolation.
+  const planning::Request whole = planning::resolve_request(network, with_count(options, 1));
+  const std::int64_t share = whole.rows[0][0].count;
+  const std::int64_t most = std::min(planning::most_micro_batches(network, options),
+                                     kMicroBatchesPerDevice * whole.options.stages);
+  for (std::int64_t count = whole.options.stages > 1 ? 2 : 1; count < most; count *= 2) {
+    sizes.insert((share + count - 1) / count);
+  }
+  sizes.insert(share / most);
+  return {sizes.begin(), sizes.end()};
+}
+
+}  // namespace millrace

@@ -1,0 +1,128 @@
+#include <algorithm>
+
+#include "plan/predict/tuning.hpp"
+#include "plan/program.hpp"
+#include "support/text.hpp"
+
+namespace millrace::planning {
+namespace {
+
+std::string milliseconds(double seconds) {
+  return fmt::format("{:.{}f} ms", 1e3 * seconds, seconds < 0.1 ? 2 : 0);
+}
+
+std::string cut_reason(const Prediction& best) {
+  const auto [idlest, busiest] = std::minmax_element(
+      best.timeline.devices.begin(), best.timeline.devices.end(),
+      [](const Breakdown& a, const Breakdown& b) { return a.busy() < b.busy(); });
+  return fmt::format(
+      "Cut before {}: the busiest device then computes for {} and the idlest for {}.",
+      support::join(best.plan.options().split_before, 8), milliseconds(busiest->busy()),
+      milliseconds(idlest->busy()));
+}
+
+/// The fastest candidate that fits and matches.
+template <typename Matches>
+const Candidate* fastest(const Tuning& tuning, Matches matches) {
+  const auto found =
+      std::find_if(tuning.candidates.begin(), tuning.candidates.end(),
+                   [&](const Candidate& other) { return other.fits && matches(other.options); });
+  return found == tuning.candidates.end() ? nullptr : &*found;
+}
+
+std::string count_reason(const Tuning& tuning) {
+  const PlanOptions& chosen = tuning.best.plan.options();
+  std::string text = fmt::format("Micro-batches: {}, of up to {} rows, for a step of {}.",
+                                 chosen.micro_batches, tuning.best.plan.micro_batch_rows()[0],
+                                 milliseconds(tuning.best.timeline.step_seconds));
+  const auto alternative = [&](bool fewer, const char* drawback) {
+    const Candidate* other = fastest(tuning, [&](const PlanOptions& options) {
+      return options.schedule == chosen.schedule &&
+             (fewer ? options.micro_batches < chosen.micro_batches
+                    : options.micro_batches > chosen.micro_batches);
+    });
+    if (other != nullptr) {
+      text += fmt::format(" With {}, {}: {}.", other->options.micro_batches, drawback,
+                          milliseconds(other->step_seconds));
+    }
+  };
+  alternative(true, "the pipeline is idle for longer");
+  alternative(false, "small passes cost more per row");
+  return text;
+}
+
+std::string schedule_reason(const Tuning& tuning) {
+  const std::string& chosen = tuning.best.plan.options().schedule;
+  const Candidate* next =
+      fastest(tuning, [&](const PlanOptions& options) { return options.schedule != chosen; });
+  std::string text =
+      fmt::format("Schedule: {}, which leaves the devices idle for {:.1f}% of the step.", chosen,
+                  100 * tuning.best.timeline.bubble_fraction());
+  if (next != nullptr) {
+    text += fmt::format(" The best other one, {}, takes {} against {}.", next->options.schedule,
+                        milliseconds(next->step_seconds),
+                        milliseconds(tuning.best.timeline.step_seconds));
+  }
+  return text;
+}
+
+void compare(const Tuning& tuning, const std::optional<Candidate>& other, const std::string& name,
+             std::vector<std::string>& reasons) {
+  const double own = tuning.best.timeline.step_seconds;
+  if (other && other->step_seconds < own) {
+    reasons.push_back(fmt::format(
+        "{} would be faster: {} against {}{}.", name, milliseconds(other->step_seconds),
+        milliseconds(own),
+        other->fits
+            ? ""
+            : ", but it needs " + support::format_bytes(other->device_bytes) + " per device"));
+  }
+}
+
+}  // namespace
+
+Candidate candidate_of(const Plan& plan, const Timeline& timeline, std::int64_t memory_limit) {
+  Candidate candidate{plan.options(), timeline.step_seconds};
+  for (const DeviceMemory& memory : plan.memory()) {
+    candidate.device_bytes = std::max(candidate.device_bytes, memory.total());
+  }
+  candidate.fits = memory_limit == 0 || candidate.device_bytes <= memory_limit;
+  return candidate;
+}
+
+std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
+                                 const TuneOptions& open) {
+  const Plan& plan = tuning.best.plan;
+  std::vector<std::string> reasons;
+  if (asked.split_before.empty() && !plan.options().split_before.empty()) {
+    reasons.push_back(cut_reason(tuning.best));
+  }
+  if (open.choose_micro_batches && !asked.custom_schedule) {
+    reasons.push_back(count_reason(tuning));
+  }
+  if (open.choose_schedule && !asked.custom_schedule) {
+    reasons.push_back(schedule_reason(tuning));
+  }
+  if (const Candidate& first = tuning.candidates.front(); !first.fits) {
+    reasons.push_back(fmt::format("A step of {} would need {} per device, past the limit of {}.",
+                                  milliseconds(first.step_seconds),
+                                  support::format_bytes(first.device_bytes),
+                                  support::format_bytes(open.memory_limit)));
+  }
+  compare(tuning, tuning.one_device, "One device", reasons);
+  compare(tuning, tuning.plain_replicas,
+          fmt::format("Using all {} devices as plain replicas", plan.device_count()), reasons);
+  const std::vector<nn::Node>& nodes = plan.program().network.nodes;
+  const auto normalises = [](const nn::Node& node) {
+    return node.layer && node.signature().counts_batches;
+  };
+  if (plan.schedule().micro_batches > 1 && std::any_of(nodes.begin(), nodes.end(), normalises)) {
+    reasons.push_back(fmt::format(
+        "Batch norm takes its statistics from each micro-batch's {} rows, so another micro-batch "
+        "size trains differently.",
+        plan.micro_batch_rows()[0]));
+  }
+  return reasons;
+}
+
+}  // namespace millrace::planning

@@ -1,0 +1,153 @@
+#include "runtime/eager_launcher.hpp"
+
+namespace millrace::runtime {
+
+using planning::Command;
+using planning::CommandKind;
+using planning::kNone;
+using planning::SegmentKind;
+using planning::Step;
+using planning::StepKind;
+
+bool EagerLauncher::can_capture(SegmentKind segment, const Command& command) const {
+  for (int index = command.first_step; index < command.end_step; ++index) {
+    const Step& step = program_.code(segment, command.stage).steps(command.phase)[index];
+    if (step.kind != StepKind::sum &&
+        !program_.network.nodes[step.node].signature().runs.in_graphs) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void EagerLauncher::enqueue(SegmentKind segment, const Command& command) {
+  const int device = command.device();
+  core::Ops& ops = resources_.ops(device);
+  if (command.kind == CommandKind::compute) {
+    const std::vector<Step>& steps = program_.code(segment, command.stage).steps(command.phase);
+    for (int index = command.first_step; index < command.end_step; ++index) {
+      enqueue_step(segment, command, steps[index]);
+    }
+  } else if (command.kind == CommandKind::squares) {
+    const planning::StageLayout& stage = program_.stages[command.stage];
+    const planning::Share& share = program_.share_of(command);
+    ops.slice_squares(share.slice_count,
+                      resources_.at<core::ParameterSlice>(device, stage.slices) + share.first_slice,
+                      resources_.at<float>(device, stage.gradients) + share.begin,
+                      resources_.at<double>(device, command.writes[0].begin));
+  } else if (command.kind == CommandKind::norm) {
+    ops.sum(command.reads[0].bytes() / size_of(DType::float64),
+            resources_.at<double>(device, command.reads[0].begin),
+            resources_.at<double>(device, command.writes[0].begin));
+  } else if (command.kind == CommandKind::refresh) {
+    enqueue_refresh(command);
+  } else {
+    enqueue_update(command);
+  }
+}
+
+void EagerLauncher::enqueue_step(SegmentKind segment, const Command& command, const Step& step) {
+  const auto address = [&](int buffer) -> void* {
+    return buffer == kNone
+               ? nullptr
+               : resources_.at(command.device(),
+                               program_.address(segment, command.stage, command.slot_pair, buffer));
+  };
+  const auto bind = [&](auto& addresses, const std::vector<int>& buffers) {
+    addresses.clear();
+    for (const int buffer : buffers) {
+      addresses.push_back(address(buffer));
+    }
+  };
+  const nn::Node& node = program_.network.nodes[step.node];
+  pass_.ops = &resources_.ops(command.device());
+  pass_.rows = command.rows.count;
+  pass_.output = address(step.output);
+  pass_.output_gradient = {address(step.terms[0]), address(step.terms[1])};
+  if (step.kind == StepKind::sum) {
+    pass_.ops->add(pass_.rows * element_count(node.shape()), pass_.output_gradient, false,
+                   pass_.output);
+    return;
+  }
+  pass_.mode = segment == SegmentKind::evaluate   ? core::Mode::evaluate
+               : step.kind == StepKind::recompute ? core::Mode::recompute
+                                                  : core::Mode::train;
+  pass_.key = static_cast<const core::RandomKey*>(address(step.key));
+  bind(pass_.inputs, step.inputs);
+  bind(pass_.saved, step.saved);
+  bind(pass_.input_gradients, step.input_gradients);
+  bind_state(command, step.node);
+  pass_.device = &resources_.device(command.device()).info();
+  pass_.stream = &resources_.stream(command.stream);
+  pass_.precision = program_.options.precision;
+  pass_.workspace = resources_.at(command.device(), program_.layout_of(command.device()).workspace);
+  node.layer->run(step.pass(), pass_);
+}
+
+void EagerLauncher::bind_state(const Command& command, int node) {
+  const int device = command.device();
+  const planning::StageLayout& stage = program_.stages[command.stage];
+  const planning::NodeLayout& layout = program_.nodes[node];
+  const auto bind = [&](auto& addresses, std::int64_t flat,
+                        const std::vector<std::int64_t>& offsets) {
+    addresses.clear();
+    for (std::size_t i = 0; flat != kNone && i < offsets.size(); ++i) {
+      addresses.push_back(resources_.at<float>(device, flat) + offsets[i]);
+    }
+  };
+  bind(pass_.parameters, stage.weights, layout.parameters);
+  bind(pass_.gradients, stage.gradients, layout.parameters);
+  bind(pass_.statistics, stage.statistics, layout.statistics);
+  if (layout.parameters.empty()) {
+    pass_.weight = nullptr;
+  } else if (stage.rounded_weights == kNone) {
+    pass_.weight = pass_.parameters[0];
+  } else {
+    pass_.weight =
+        resources_.at<std::uint16_t>(device, stage.rounded_weights) + layout.parameters[0];
+  }
+}
+
+void EagerLauncher::enqueue_update(const Command& command) const {
+  const int device = command.device();
+  const planning::StageLayout& stage = program_.stages[command.stage];
+  const planning::DeviceLayout& layout = program_.layout_of(device);
+  const planning::Share& share = program_.share_of(command);
+  const auto moment = [&](int index) {
+    return index < optimizer_states_
+               ? resources_.at<float>(device, stage.moments[index]) + share.first_moment
+               : nullptr;
+  };
+  auto* rounded = resources_.at<std::uint16_t>(device, stage.rounded_weights);
+  resources_.ops(device).update(
+      {.kind = optimizer_,
+       .slice_count = share.slice_count,
+       .slices = resources_.at<core::ParameterSlice>(device, stage.slices) + share.first_slice,
+       .scalars = resources_.at<core::UpdateScalars>(device, layout.scalars),
+       .squared_norm = resources_.at<double>(device, layout.squared_norm),
+       .weights = resources_.at<float>(device, stage.weights) + share.begin,
+       .gradients = resources_.at<float>(device, stage.gradients) + share.begin,
+       .first_moment = moment(0),
+       .second_moment = moment(1),
+       .rounded_weights = rounded == nullptr ? nullptr : rounded + share.begin,
+       .not_finite = resources_.at<std::int32_t>(device, layout.not_finite)});
+}
+
+void EagerLauncher::enqueue_refresh(const Command& command) const {
+  const int device = command.device();
+  const planning::StageLayout& stage = program_.stages[command.stage];
+  if (stage.gradients != kNone) {
+    resources_.stream(command.stream)
+        .fill_zero(resources_.at(device, stage.gradients),
+                   stage.parameters * size_of(DType::float32));
+  }
+  if (stage.rounded_weights != kNone && stage.parameters > 0) {
+    resources_.ops(device).convert_input({.positions = stage.parameters / core::kParameterAlignment,
+                                          .channels = core::kParameterAlignment,
+                                          .padded_channels = core::kParameterAlignment,
+                                          .x = resources_.at(device, stage.weights),
+                                          .y = resources_.at(device, stage.rounded_weights)});
+  }
+}
+
+}  // namespace millrace::runtime

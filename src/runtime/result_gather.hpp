@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "runtime/resources.hpp"
+
+namespace millrace::runtime {
+
+/// Brings the downloads of one run to every process. They are copied aside on their devices and
+/// all-gathered behind the run's other collectives, so no host waits for another, and each process
+/// reads the same bytes in the same order as one process would.
+class ResultGather {
+ public:
+  /// Whether a process's own downloads do not tell it all that the segment found.
+  static bool is_needed(const Resources& resources, planning::SegmentKind segment);
+  static bool is_download(const planning::Command& command);
+
+  ResultGather(const Resources& resources, planning::SegmentKind segment);
+
+  /// Enqueues this in place of the download at that position of the segment.
+  void deposit(std::size_t position) const;
+  /// Follows the run's last deposit.
+  void exchange() const;
+  [[nodiscard]] bool arrived() const;
+  /// Waits, then reads the downloads of all processes.
+  void collect(const std::function<void(const planning::Command&, const std::byte*)>& read) const;
+
+ private:
+  /// On one of this process's devices: a share for each replica.
+  struct Buffer {
+    int device = 0;
+    core::Memory memory;
+    std::unique_ptr<core::Event> filled;
+  };
+
+  /// For the devices that have one place in their replicas.
+  struct Route {
+    std::int64_t share_bytes = 0;
+    std::vector<Buffer> buffers;
+    core::Memory host;
+    std::unique_ptr<core::Event> arrived;
+  };
+
+  /// Where a download lies in the buffers of its route.
+  [[nodiscard]] std::int64_t offset_of(std::size_t position) const;
+
+  const Resources& resources_;
+  const std::vector<planning::Command>& commands_;
+  int width_;                                    ///< Devices in a replica.
+  std::map<int, Route> routes_;                  ///< By that place.
+  std::map<std::size_t, std::int64_t> offsets_;  ///< By download: within its replica's share.
+};
+
+}  // namespace millrace::runtime

@@ -1,0 +1,134 @@
+#include "train/agreement.hpp"
+
+#include "core/digest.hpp"
+#include "runtime/resources.hpp"
+#include "support/text.hpp"
+
+namespace millrace {
+namespace training {
+namespace {
+
+std::string model_fact(const nn::Network& network) {
+  core::Digest digest;
+  std::int64_t parameters = 0;
+  for (const nn::Node& node : network.nodes) {
+    digest.add(fmt::format("{} {} {} {}", node.name, to_string(node.shape()),
+                           support::join(node.absorbed), node.loss_weight));
+    digest.add(std::as_bytes(std::span(node.inputs)));
+    if (const auto* input = std::get_if<InputOptions>(&node.recipe)) {
+      digest.add(to_string(input->dtype));
+      digest.add(std::as_bytes(std::span(input->mean)));
+      digest.add(std::as_bytes(std::span(input->deviation)));
+    } else if (const auto* norm = std::get_if<BatchNormOptions>(&node.recipe)) {
+      digest.add(fmt::format("{} {}", norm->momentum, norm->epsilon));
+    } else if (const auto* dropout = std::get_if<nn::DropoutRecipe>(&node.recipe)) {
+      digest.add(fmt::format("{}", dropout->probability));
+    }
+    for (std::size_t i = 0; node.layer && i < node.signature().parameters.size(); ++i) {
+      digest.add(to_string(node.signature().parameters[i].shape));
+      parameters += element_count(node.signature().parameters[i].shape);
+    }
+  }
+  return fmt::format("{} parameters, {}", parameters, digest.text());
+}
+
+std::string commands_fact(const planning::Program& program) {
+  core::Digest digest;
+  for (const planning::Segment& segment : program.segments) {
+    for (const planning::Command& command : segment.commands) {
+      const std::array<std::int64_t, 5> words{
+          static_cast<std::int64_t>(command.kind), command.stream, command.stage,
+          command.micro_batch, command.writes.empty() ? 0 : command.writes[0].bytes()};
+      digest.add(std::as_bytes(std::span(words)));
+    }
+  }
+  return digest.text();
+}
+
+std::string optimizer_fact(const Optimizer& optimizer) {
+  if (const auto* sgd = std::get_if<Sgd>(&optimizer)) {
+    return fmt::format("sgd, lr {}, momentum {}, weight decay {}", sgd->lr, sgd->momentum,
+                       sgd->weight_decay);
+  }
+  const auto describe = [](const char* name, const auto& adam) {
+    return fmt::format("{}, lr {}, betas {} and {}, epsilon {}, weight decay {}", name, adam.lr,
+                       adam.beta1, adam.beta2, adam.epsilon, adam.weight_decay);
+  };
+  return std::holds_alternative<Adam>(optimizer) ? describe("adam", std::get<Adam>(optimizer))
+                                                 : describe("adamw", std::get<AdamW>(optimizer));
+}
+
+std::string groups_fact(const std::vector<ParameterGroup>& groups) {
+  std::vector<std::string> facts;
+  facts.reserve(groups.size());
+  for (const ParameterGroup& group : groups) {
+    facts.push_back(fmt::format(
+        "{}: {}", support::join(group.names, group.names.size()),
+        group.frozen ? "frozen"
+                     : fmt::format("lr x {}, weight decay {}", group.lr_scale,
+                                   group.weight_decay ? fmt::format("{}", *group.weight_decay)
+                                                      : "unchanged")));
+  }
+  return fmt::format("[{}]", support::join(facts, facts.size()));
+}
+
+std::string rate_fact(const RateSchedule& schedule) {
+  const auto* cosine = std::get_if<CosineRate>(&schedule);
+  return cosine == nullptr
+             ? "constant"
+             : fmt::format("cosine to {} in {} steps", cosine->final_lr, cosine->steps);
+}
+
+}  // namespace
+
+const planning::Program& agreed(const planning::Program& program, const Devices& devices,
+                                const Optimizer& optimizer, const TrainerOptions& options) {
+  if (options.processes.size() == 1) {
+    return program;
+  }
+  const PlanOptions& plan = program.options;
+  const std::string device = devices.size() > 0 ? devices.info(0).name : "none";
+  options.processes.require_same(
+      {{"the model", model_fact(program.network)},
+       {"the replicas", std::to_string(plan.replicas)},
+       {"the batch", std::to_string(plan.batch)},
+       {"the cuts",
+        fmt::format("[{}]", support::join(plan.split_before, plan.split_before.size()))},
+       {"the micro-batches", std::to_string(program.rows[0].size())},
+       {"the schedule", plan.schedule},
+       {"the precision", to_string(plan.precision)},
+       {"the sharding of the optimizer", program.sharded() ? "on" : "off"},
+       {"the kind of device", device.substr(0, device.find(':'))},
+       {"the optimizer", optimizer_fact(optimizer)},
+       {"the parameter groups", groups_fact(plan.parameter_groups)},
+       {"the learning-rate schedule", rate_fact(options.rate_schedule)},
+       {"the clipping norm", fmt::format("{}", options.clip_grad_norm)},
+       {"the seed", std::to_string(options.seed)}});
+  // Apart, because most of the differences above would also show here.
+  options.processes.require_same({{"the plan", commands_fact(program)}});
+  if (plan.inference_only) {
+    support::fail(
+        "rank 0 alone evaluates, so a plan for inference needs no other; use one process");
+  }
+  return program;
+}
+
+void require_same_weights(const TensorMap& weights, const Processes& processes) {
+  if (processes.size() == 1) {
+    return;
+  }
+  core::Digest digest;
+  for (const auto& [name, tensor] : weights) {
+    digest.add(name);
+    digest.add(tensor.bytes());
+  }
+  processes.require_same({{"the weights", digest.text()}});
+}
+
+}  // namespace training
+
+Shard shard_of(const Plan& plan, const Processes& processes) {
+  return runtime::LocalReplicas(plan.program(), processes).shard;
+}
+
+}  // namespace millrace
