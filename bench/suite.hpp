@@ -1,6 +1,6 @@
 #pragma once
 
-// The microbenchmarks as a whole. See docs/benchmarks.md.
+// The microbenchmarks as a whole. See docs/reference/performance.md.
 
 #include <functional>
 #include <memory>

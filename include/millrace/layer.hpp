@@ -1,6 +1,6 @@
 #pragma once
 
-// Layers and losses of your own, and checks for them. See docs/custom-layers.md.
+// Layers and losses of your own, and checks for them. See docs/guide/custom-layers.md.
 
 #include <cstddef>
 #include <cstdint>

@@ -1,6 +1,6 @@
 #pragma once
 
-// The checkpoint format, which docs/file-formats.md specifies.
+// The checkpoint format, which docs/reference/file-formats.md specifies.
 
 #include <millrace/checkpoint.hpp>
 #include <millrace/safetensors.hpp>

@@ -1,4 +1,4 @@
-# The measuring tools, at sizes that measure nothing: see docs/benchmarks.md.
+# The measuring tools, at sizes that measure nothing: see docs/reference/performance.md.
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
 millrace_test(microbenchmark_test SOURCES suite_test.cpp ../backend/faulty_device.cpp

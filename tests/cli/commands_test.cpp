@@ -7,7 +7,7 @@ namespace millrace::test {
 namespace {
 
 TEST_F(Program, HelpHasExamplesAndTheManualHasEveryFlag) {
-  const std::string manual = read_file(MILLRACE_TESTS_DIR "/../docs/command-line.md");
+  const std::string manual = read_file(MILLRACE_TESTS_DIR "/../docs/reference/command-line.md");
   const std::string overview = run("--help").out;
   for (const std::string command :
        {"train", "eval", "bench", "plan", "sweep", "scaling", "devices", "selftest"}) {

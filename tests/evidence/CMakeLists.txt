@@ -1,4 +1,4 @@
-# Tests of the tests, and the slow kinds of evidence: see docs/verification.md.
+# Tests of the tests, and the slow kinds of evidence: see docs/internals/verification.md.
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
 function(python_test name script)

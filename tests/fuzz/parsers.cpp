@@ -73,7 +73,7 @@ void parse_safetensors(const std::string& input) {
   }
 }
 
-/// As docs/file-formats.md defines it. No mutation would pass the stored one.
+/// As docs/reference/file-formats.md defines it. No mutation would pass the stored one.
 void renew_checksum(Safetensors& file) {
   const std::string key = "millrace.checkpoint.crc32";
   file.metadata.erase(key);

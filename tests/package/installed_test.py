@@ -39,7 +39,7 @@ class Installed(outside.OutsideTest):
         )
 
     def build(self, name: str, source: str) -> Project:
-        lists = code_block("docs/getting-started.md", "cmake", "find_package")
+        lists = code_block("docs/guide/getting-started.md", "cmake", "find_package")
         project = Project(self.scratch / name, {"CMakeLists.txt": lists, "main.cpp": source})
         self.configure(project)
         project.build()
@@ -105,7 +105,7 @@ class Examples(Installed):
     def test_the_programs_in_the_manual_learn(self) -> None:
         for page in ("getting-started", "from-pytorch"):
             with self.subTest(page):
-                project = self.build(page, as_program(code_block(f"docs/{page}.md", "cpp")))
+                project = self.build(page, as_program(code_block(f"docs/guide/{page}.md", "cpp")))
                 losses = re.findall(r"loss (\S+)", project.start("trainer"))
                 self.assertLess(float(losses[-1]), float(losses[0]) / 10)
 

@@ -88,7 +88,7 @@ class Subproject(outside.OutsideTest):
 
 class AddSubdirectory(Subproject):
     def test_it_configures_with_what_this_build_has_and_imposes_nothing(self) -> None:
-        manual = code_block("docs/installing.md", "cmake", "add_subdirectory")
+        manual = code_block("docs/guide/installing.md", "cmake", "add_subdirectory")
         has_cuda = "CMAKE_CUDA_FLAGS" in SETTINGS
         if has_cuda:  # A parent may turn to CUDA after Millrace has.
             manual += "enable_language(CUDA)\nadd_library(kernels OBJECT kernels.cu)\n"
@@ -117,7 +117,7 @@ class FetchContent(Subproject):
         return folder
 
     def test_it_trains_two_stages_without_cuda_and_mpi(self) -> None:
-        manual = code_block("docs/installing.md", "cmake", "FetchContent_Declare")
+        manual = code_block("docs/guide/installing.md", "cmake", "FetchContent_Declare")
         manual, urls = re.subn(r"(?<=GIT_REPOSITORY )\S+", self.repository().as_uri(), manual)
         self.assertEqual(urls, 1)
         manual += "add_executable(not_finite not_finite.cpp)\n"

@@ -128,7 +128,7 @@ def check_conversion(bench: Bench, state: Tensors) -> bool:
 
 
 def checksum(metadata: dict[str, str], tensors: Tensors) -> str:
-    """As docs/file-formats.md defines it."""
+    """As docs/reference/file-formats.md defines it."""
     crc = 0
     for key, value in sorted(metadata.items()):
         if key != "millrace.checkpoint.crc32":

@@ -1,4 +1,4 @@
-# The simulated GPU: see docs/simulated-gpu.md. Link `millrace_simgpu` directly, in place of the
+# The simulated GPU: see docs/internals/simulated-gpu.md. Link `millrace_simgpu` directly, in place of the
 # kernels and the vendors' libraries.
 include(CheckCXXSourceRuns)
 find_package(Boost REQUIRED COMPONENTS context)

@@ -1,6 +1,6 @@
 #pragma once
 
-// How tests configure and observe the simulated GPU. See docs/simulated-gpu.md.
+// How tests configure and observe the simulated GPU. See docs/internals/simulated-gpu.md.
 
 #include <cstdint>
 #include <functional>

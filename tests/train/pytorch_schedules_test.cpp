@@ -1,4 +1,4 @@
-// PyTorch's own schedule files, which are not part of this repository: see docs/schedules.md.
+// PyTorch's own schedule files, which are not part of this repository: see docs/guide/schedules.md.
 
 #include <cstdlib>
 

@@ -1,4 +1,4 @@
-// The kernels' grids, and their bytes as the simulated GPU counts them, against docs/kernels.md.
+// The kernels' grids, and their bytes as the simulated GPU counts them, against docs/internals/kernels.md.
 
 #include "backend/cuda/simulated.hpp"
 
