@@ -4,6 +4,6 @@ millrace_library(millrace_plan
           lower/parameters.cpp lower/segments.cpp predict/predict.cpp predict/profile.cpp
           predict/profile_file.cpp predict/recording.cpp predict/simulator.cpp predict/timeline.cpp
           predict/tune.cpp predict/tune_cut.cpp predict/tune_reasons.cpp predict/work.cpp
-          schedule/built_in.cpp schedule/check.cpp schedule/csv.cpp schedule/file.cpp
+          schedule/built_in.cpp schedule/check.cpp
           schedule/order.cpp schedule/text.cpp verify/code.cpp verify/order.cpp verify/structure.cpp
   LINKS millrace_nn)

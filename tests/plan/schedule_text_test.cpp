@@ -49,9 +49,6 @@ TEST(ScheduleText, FilesFromSpreadsheetsAndEditorsReadLikeCleanOnes) {
   const std::vector<std::string> forms{
       clean,
       "\xEF\xBB\xBF" + clean,
-      "\xFF\xFE" + utf16(clean, false),
-      "\xFE\xFF" + utf16(clean, true),
-      utf16(clean, false),
       "0F0;0F1;0B0;0B1\r\n1F0;\"(1F1;1B0)OVERLAP_F_B\";1B1;\r\n;;;\r\n\r\n",
       "0F0,0F1,0B0,0B1;\n1F0,(1F1;1B0)OVERLAP_F_B,1B1\n;\n",
       "sep=;\n0F0;0F1;0B0;0B1\n1F0;(1F1;1B0)OVERLAP_F_B;1B1",
@@ -61,6 +58,15 @@ TEST(ScheduleText, FilesFromSpreadsheetsAndEditorsReadLikeCleanOnes) {
   };
   for (const std::string& form : forms) {
     EXPECT_EQ(format_schedule(parsed(form)), "0F0,0F1,0B0,0B1\n1F0,1F1,1B0,1B1\n") << form;
+  }
+}
+
+TEST(ScheduleText, AnotherEncodingIsRefusedWithTheRemedy) {
+  const std::string clean = "\"0F0\",0B0\r\n";
+  for (const std::string& form :
+       {"\xFF\xFE" + utf16(clean, false), "\xFE\xFF" + utf16(clean, true), utf16(clean, false),
+        utf16(clean, true), std::string("0F0\xA0,0B0")}) {
+    EXPECT_ERROR(parsed(form), DataError, "'s.csv', row 1", "UTF-16", "save it as CSV UTF-8");
   }
 }
 

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "plan/schedule/check.hpp"
-#include "plan/schedule/csv.hpp"
+#include "support/file.hpp"
 #include "support/text.hpp"
 
 namespace millrace::planning {
@@ -16,12 +17,95 @@ constexpr std::array<std::string_view, 4> kPassWords{"F", "B", "I", "W"};
 constexpr std::array<std::string_view, 4> kTransferWords{"SEND_F", "RECV_F", "SEND_B", "RECV_B"};
 constexpr std::array<std::string_view, 3> kStageWords{"UNSHARD", "RESHARD", "REDUCE_GRAD"};
 
+struct CsvCell {
+  int row = 0;  ///< Rows and columns count from 1, as a spreadsheet shows them.
+  int column = 0;
+  std::string text;  ///< Without quotes and outer spaces.
+};
+
+[[noreturn]] void refuse_cell(const std::string& path, const CsvCell& cell,
+                              const std::string& cause) {
+  constexpr std::size_t kMostShown = 40;
+  std::string shown;
+  for (const char character : std::string_view(cell.text).substr(0, kMostShown)) {
+    const bool printable = character >= ' ' && character <= '~';
+    shown += printable ? std::string(1, character)
+                       : fmt::format("\\x{:02X}", static_cast<unsigned char>(character));
+  }
+  support::fail<DataError>("'{}', row {}, cell {} ('{}{}'): {}", path, cell.row, cell.column, shown,
+                           cell.text.size() > kMostShown ? "..." : "", cause);
+}
+
+/// Drops byte-order marks, and makes all line ends '\n' and no-break spaces plain.
+std::string plain_text(std::string_view utf8) {
+  std::string text;
+  for (std::string_view rest = utf8; !rest.empty(); rest.remove_prefix(1)) {
+    if (rest.starts_with("\xEF\xBB\xBF")) {
+      rest.remove_prefix(2);
+    } else if (rest.starts_with("\xC2\xA0")) {
+      rest.remove_prefix(1);
+      text += ' ';
+    } else if (!rest.starts_with("\r\n")) {
+      text += rest[0] == '\r' ? '\n' : rest[0];
+    }
+  }
+  return text;
+}
+
+void trim_blanks(std::string& text) {
+  constexpr const char* kBlanks = " \t\n";
+  text.erase(text.find_last_not_of(kBlanks) + 1);
+  text.erase(0, text.find_first_not_of(kBlanks));
+}
+
+/// Calls `take` for each cell that is not blank. Commas, semicolons, tabs and bars all end a cell.
+void for_each_cell(std::string_view bytes, const std::string& path,
+                   const std::function<void(const CsvCell&)>& take) {
+  if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("\xD0\xCF\x11\xE0")) {
+    support::fail<DataError>("'{}' is a workbook or an archive, not text; save it as CSV", path);
+  }
+  std::string text = plain_text(bytes) + '\n';
+  if (text.starts_with("sep=")) {  // Excel's way to name the separator.
+    text.erase(0, text.find('\n'));
+  }
+  CsvCell cell{.row = 1, .column = 1};
+  bool quoted = false;
+  bool enclosed = false;
+  for (const char character : text) {
+    // The semicolon within an overlapped pair's parentheses separates nothing, quoted or not.
+    enclosed = character == '(' || (enclosed && character != ')' && character != '\n');
+    const std::string_view separators = enclosed ? "," : ",;\t|\n";
+    const bool ends_cell = separators.find(character) != std::string_view::npos;
+    if (character == '"') {
+      quoted = !quoted;
+    } else if (quoted || !ends_cell) {
+      cell.text += character;
+    } else {
+      trim_blanks(cell.text);
+      if (!cell.text.empty()) {
+        take(cell);
+      }
+      cell = character == '\n' ? CsvCell{cell.row + 1, 1} : CsvCell{cell.row, cell.column + 1};
+    }
+  }
+  if (quoted) {
+    trim_blanks(cell.text);
+    refuse_cell(path, cell, "a quote is never closed; close or remove it");
+  }
+}
+
 /// Reads the actions in one cell.
 class CellParser {
  public:
   CellParser(const CsvCell& cell, const std::string& path) : cell_(cell), path_(path) {}
 
   std::vector<Action> parse() {
+    if (std::any_of(cell_.text.begin(), cell_.text.end(),
+                    [](unsigned char byte) { return byte == 0 || byte > 0x7F; })) {
+      refuse(
+          "a schedule holds only actions like 2F7, in ASCII; if the file is in UTF-16 or another "
+          "encoding, save it as CSV UTF-8, and otherwise retype or remove the cell");
+    }
     if (accept('(')) {
       read_action();
       while (accept(';')) {
@@ -215,3 +299,22 @@ std::string format_schedule(const Schedule& schedule) {
 }
 
 }  // namespace millrace::planning
+
+namespace millrace {
+
+Schedule read_schedule(const std::string& path) {
+  // The largest schedule takes about 6 MiB, with PyTorch's transfers and with every cell quoted.
+  constexpr std::int64_t kMostBytes = 16 << 20;
+  const support::InputFile file(path);
+  if (file.size() > kMostBytes) {
+    support::fail<DataError>("'{}' has {}, but a schedule has at most {}; check the path", path,
+                             support::format_bytes(file.size()), support::format_bytes(kMostBytes));
+  }
+  return planning::parse_schedule(file.head(kMostBytes), path);
+}
+
+void write_schedule(const std::string& path, const Schedule& schedule) {
+  support::replace_file(path, planning::format_schedule(schedule));
+}
+
+}  // namespace millrace

@@ -1,6 +1,6 @@
 #pragma once
 
-// Schedules in PyTorch's CSV format.
+// Schedules in PyTorch's CSV format, in UTF-8.
 
 #include <string>
 #include <string_view>
