@@ -13,7 +13,7 @@
 
 namespace millrace {
 
-/// Simulates the plan's own program, and returns a step among others like it. Throws
+/// Simulates the plan's own program, and returns one step from the middle of a run. Throws
 /// InvalidArgument if the profile was measured on another model or in another precision.
 [[nodiscard]] Timeline predict(const Plan& plan, const Profile& profile);
 
@@ -30,23 +30,27 @@ struct PassCosts {
   double transfer = 0;  ///< To the next stage, or back: a latency that occupies no stream.
 };
 
-/// Simulates one step of a schedule with these times in place of a model. There is one entry for
-/// all devices or one for each device, divided among its chunks, or one for each stage. Of the
-/// options only those about devices, schedule and the number of micro-batches count.
-[[nodiscard]] Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& options);
-
 struct TuneOptions {
   bool choose_micro_batches = false;
+  /// Tries the built-in schedules that can run with `PlanOptions::chunks`, in place of
+  /// `PlanOptions::schedule`. A custom schedule is always kept.
   bool choose_schedule = false;
-  /// Per device. With 0, what is chosen must fit the profile's GPUs and leave 3 GiB of each for the
-  /// driver, cuDNN, cuBLAS, NCCL and graphs.
+  /// In bytes per device. With 0, what is chosen must fit the profile's GPUs and leave 3 GiB of
+  /// each for the driver, cuDNN, cuBLAS, NCCL and graphs.
   std::int64_t memory_limit = 0;
 };
+
+/// Simulates one step of a schedule with these times in place of a model. There is one entry for
+/// all devices or one for each device, divided among its chunks, or one for each stage. Of the
+/// options only those about devices, schedule and the number of micro-batches count, and of
+/// `tune_options` only `choose_schedule`, which gives the fastest schedule that can be planned.
+[[nodiscard]] Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& options,
+                                 const TuneOptions& tune_options = {});
 
 struct Candidate {
   PlanOptions options{};
   double step_seconds = 0;
-  std::int64_t device_bytes = 0;  ///< Of the fullest device.
+  std::int64_t device_bytes = 0;  ///< The memory of the device that needs most.
   bool fits = true;
 };
 

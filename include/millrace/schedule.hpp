@@ -36,11 +36,18 @@ struct Schedule {
   bool operator==(const Schedule&) const = default;
 };
 
-/// The built-in schedules.
+struct ScheduleInfo {
+  std::string name;
+  int chunks = 1;             ///< The stages on each device, by default.
+  bool takes_chunks = false;  ///< Whether the caller may ask for another number.
+};
+
+[[nodiscard]] std::vector<ScheduleInfo> built_in_schedules();
+/// The names of the built-in schedules, in the same order.
 [[nodiscard]] std::vector<std::string> schedule_names();
 
-/// Reads PyTorch's CSV format. Throws a DataError that names the row, the cell and the cause, or
-/// shows the cycle of a deadlock.
+/// Reads PyTorch's CSV format, in UTF-8. Throws a DataError that names the row, the cell and the
+/// cause, or shows the cycle of a deadlock.
 [[nodiscard]] Schedule read_schedule(const std::string& path);
 void write_schedule(const std::string& path, const Schedule& schedule);
 

@@ -153,11 +153,14 @@ void require_trainable(const nn::Network& network, const std::vector<std::vector
 
 }  // namespace
 
+bool uses_batch_statistics(const nn::Network& network) {
+  return std::any_of(network.nodes.begin(), network.nodes.end(), [](const nn::Node& node) {
+    return node.layer && node.signature().counts_batches;
+  });
+}
+
 std::int64_t row_floor(const nn::Network& network, const PlanOptions& options) {
-  const bool normalises = std::any_of(
-      network.nodes.begin(), network.nodes.end(),
-      [](const nn::Node& node) { return node.layer && node.signature().counts_batches; });
-  return normalises && !options.inference_only
+  return uses_batch_statistics(network) && !options.inference_only
              ? std::clamp<std::int64_t>(options.batch, 1, kBatchNormRows)
              : 1;
 }

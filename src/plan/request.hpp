@@ -15,19 +15,21 @@ namespace millrace::planning {
 struct Request {
   /// With `stages`, `chunks` and, unless their size was given, `micro_batches` filled in.
   PlanOptions options;
-  std::vector<std::vector<Rows>> rows;  ///< This and the next are per replica.
-  std::vector<Schedule> schedules;      ///< All have the same stages on the same devices.
+  std::vector<std::vector<Rows>> rows;  ///< For each replica, its micro-batches.
+  std::vector<Schedule> schedules;      ///< One per replica; all place the stages alike.
 };
 
 /// `network` is fused. Throws InvalidArgument as plan() does, but does not look at the cuts' names.
 Request resolve_request(const nn::Network& network, const PlanOptions& options);
 
-/// The count that fills a pipeline well, for each of its devices.
+/// This many micro-batches for each device keep a pipeline's bubble small.
 inline constexpr int kDefaultMicroBatchesPerDevice = 4;
 
-/// See micro_batch_floor.
+/// Whether a layer, such as batch norm, gives results that depend on the size of a micro-batch.
+bool uses_batch_statistics(const nn::Network& network);
+/// The fewest rows that the planner puts in a micro-batch by itself; see micro_batch_floor.
 std::int64_t row_floor(const nn::Network& network, const PlanOptions& options);
-/// The most that Millrace may choose for a replica.
+/// The most micro-batches that the planner may choose for a replica.
 std::int64_t most_micro_batches(const nn::Network& network, const PlanOptions& options);
 
 void require_between(const char* what, std::int64_t value, std::int64_t least, std::int64_t most);

@@ -20,7 +20,6 @@ std::vector<Rows> divide_evenly(Rows all, std::int64_t parts) {
 
 std::vector<Rows> divide_by_size(Rows all, std::int64_t size) {
   std::vector<Rows> runs;
-  size = std::min(size, all.count);
   for (std::int64_t offset = 0; offset < all.count; offset += size) {
     runs.push_back({all.first + offset, std::min(size, all.count - offset)});
   }

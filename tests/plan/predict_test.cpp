@@ -147,6 +147,55 @@ TEST(Planner, PrefersAScheduleWithASmallerBubble) {
   EXPECT_TRUE(says(tuning, "Schedule: " + tuning.best.plan.options().schedule));
 }
 
+TEST(Planner, ChoosesAmongTheSchedulesThatTakeTheChunks) {
+  const Model model = test::chain(16);
+  const Profile profile = invented_profile(model, {1}, 0, 1e-3);
+  const PlanOptions options{.stages = 2, .batch = 8, .micro_batches = 4, .chunks = 3};
+  for (const bool choose_micro_batches : {false, true}) {
+    const TuneOptions open{choose_micro_batches, true};
+    const Plan chosen = tune(model, options, profile, open).best.plan;
+    EXPECT_EQ(chosen.options().schedule, "interleaved");
+    EXPECT_EQ(chosen.schedule().stages, 6);
+    EXPECT_THAT(rows_to_profile(model, options, open), testing::Contains(2));
+  }
+  EXPECT_ERROR(tune(model, {.stages = 30, .chunks = 3}, profile, {.choose_schedule = true}),
+               InvalidArgument, "more stages");
+}
+
+TEST(Planner, ChoosesTheFastestScheduleForStatedCosts) {
+  const auto chosen = [](const std::vector<PassCosts>& costs, const PlanOptions& options) {
+    return predict(costs, options, {.choose_schedule = true}).plan.options().schedule;
+  };
+  const PassCosts even{1, 1, 1};
+  EXPECT_EQ(chosen({even}, {.stages = 4, .micro_batches = 8}), "zb-v");
+  EXPECT_EQ(chosen({even}, {.stages = 4, .micro_batches = 8, .chunks = 1}), "zb-h1");
+  EXPECT_EQ(chosen({even}, {.stages = 4, .micro_batches = 8, .chunks = 3}), "interleaved");
+  // On one device all are equally fast.
+  EXPECT_EQ(chosen({even}, {.stages = 1, .micro_batches = 2}), "1f1b");
+  // Four sets of costs on two devices fit only the schedules with two chunks.
+  EXPECT_EQ(chosen({even, even, even, even}, {.stages = 2, .micro_batches = 4}), "zb-v");
+  EXPECT_ERROR(chosen({even, even, even}, {.stages = 2}), InvalidArgument, "one per stage (2)");
+}
+
+TEST(Planner, TheTableOfSchedulesSaysWhichChunksPlan) {
+  std::vector<std::string> names;
+  for (const ScheduleInfo& info : built_in_schedules()) {
+    names.push_back(info.name);
+    const auto stages = [&](int chunks) {
+      return predict({{1, 1, 1}}, {.stages = 2, .schedule = info.name, .chunks = chunks})
+          .plan.schedule()
+          .stages;
+    };
+    EXPECT_EQ(stages(0), 2 * info.chunks) << info.name;
+    if (info.takes_chunks) {
+      EXPECT_EQ(stages(3), 6);
+    } else {
+      EXPECT_ERROR(stages(3), InvalidArgument, "fixes the chunks");
+    }
+  }
+  EXPECT_EQ(names, schedule_names());
+}
+
 TEST(Planner, SaysWhenOneDeviceWouldBeFaster) {
   const Model model = test::small_resnet();
   const Tuning tuning = tune(model, {.stages = 2}, Profile::of_gpu("h100").with_link({1e-2, 1e6}));

@@ -8,6 +8,7 @@
 #include "plan/predict/profile.hpp"
 #include "plan/predict/simulator.hpp"
 #include "plan/request.hpp"
+#include "plan/schedule/built_in.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
@@ -148,22 +149,7 @@ Cost stated_cost(const planning::Program& program, const std::vector<PassCosts>&
   return {};
 }
 
-}  // namespace
-
-Timeline predict(const Plan& plan, const Profile& profile) {
-  const planning::Program& program = plan.program();
-  if (program.options.inference_only) {
-    support::fail("only a training step can be predicted; plan without inference_only");
-  }
-  planning::require_profile_fits(profile, program.network, program.options.precision);
-  Timeline timeline = planning::simulate(
-      program, {ProfiledCosts(program, profile), profile.data().devices[0].launch},
-      planning::Steps::steady);
-  timeline.source = profile.source();
-  return timeline;
-}
-
-Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& options) {
+Prediction predict_from_costs(const std::vector<PassCosts>& costs, const PlanOptions& options) {
   PlanOptions own{.stages = options.stages,
                   .batch = 1 << 16,
                   .micro_batches = options.micro_batches,
@@ -184,6 +170,46 @@ Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& optio
   Timeline timeline = planning::simulate(planned.program(), {cost}, planning::Steps::alone);
   timeline.source = "the stated costs";
   return {planned, std::move(timeline)};
+}
+
+}  // namespace
+
+Timeline predict(const Plan& plan, const Profile& profile) {
+  const planning::Program& program = plan.program();
+  if (program.options.inference_only) {
+    support::fail("only a training step can be predicted; plan without inference_only");
+  }
+  planning::require_profile_fits(profile, program.network, program.options.precision);
+  Timeline timeline = planning::simulate(
+      program, {ProfiledCosts(program, profile), profile.data().devices[0].launch},
+      planning::Steps::steady);
+  timeline.source = profile.source();
+  return timeline;
+}
+
+Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& options,
+                   const TuneOptions& tune_options) {
+  if (!tune_options.choose_schedule || options.custom_schedule) {
+    return predict_from_costs(costs, options);
+  }
+  std::optional<Prediction> best;
+  std::exception_ptr first_refusal;
+  PlanOptions variant = options;
+  for (const std::string& name : planning::auto_schedules(options.chunks)) {
+    variant.schedule = name;
+    try {
+      Prediction tried = predict_from_costs(costs, variant);
+      if (!best || tried.timeline.step_seconds < best->timeline.step_seconds) {
+        best = std::move(tried);
+      }
+    } catch (const InvalidArgument&) {
+      first_refusal = first_refusal ? first_refusal : std::current_exception();
+    }
+  }
+  if (!best) {
+    std::rethrow_exception(first_refusal);
+  }
+  return *std::move(best);
 }
 
 }  // namespace millrace

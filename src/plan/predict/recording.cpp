@@ -44,7 +44,7 @@ void Recording::play(SegmentKind segment, std::int64_t step,
 
 void Recording::join_ranks(std::size_t first, const std::function<void(Timed&)>& time) {
   const std::span<Timed> parts = std::span(entries_).subspan(first);
-  // Only what ends last can hold up a rank, so the others need not be listed for all of them.
+  // Only the entry that ends last can delay the collective, so every rank awaits just that one.
   int latest = kNone;
   for (const Timed& part : parts) {
     for (const int other : part.awaited) {

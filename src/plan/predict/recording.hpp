@@ -17,18 +17,18 @@ struct Timed {
   SegmentKind segment = SegmentKind::forward_backward;
   const Command* command = nullptr;
   std::int64_t step = 0;
-  int previous = kNone;      ///< On its stream.
-  std::vector<int> awaited;  ///< On other streams. For a collective, those of all its ranks.
+  int previous = kNone;      ///< The entry before it on its stream.
+  std::vector<int> awaited;  ///< Entries of other streams that it, or any of its ranks, awaits.
   int events_before = 0;     ///< The records and waits issued since the command before.
   double begin = 0;
   double end = 0;
-  double late_data = 0;  ///< Of an upload: how long the caller took to bring this run's batch.
+  double late_data = 0;  ///< For an upload, how long the caller took to bring the batch.
 };
 
 class Recording {
  public:
   explicit Recording(const Program& program) : Recording(program, 0, program.options.replicas) {}
-  /// Of some replicas alone. Timelines number their devices from 0.
+  /// Records only some of the replicas. The timelines number those devices from 0.
   Recording(const Program& program, int first_replica, int replicas);
 
   /// Appends one run, and calls `time` on each new entry in the order of issue. The parts of a

@@ -6,6 +6,7 @@
 #include "plan/predict/profile.hpp"
 #include "plan/predict/tuning.hpp"
 #include "plan/request.hpp"
+#include "plan/schedule/built_in.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
@@ -57,7 +58,7 @@ class Search {
     std::vector<PlanOptions> variants{options};
     if (open.choose_schedule && !options.custom_schedule) {
       variants.clear();
-      for (const char* name : {"1f1b", "zb-h1", "interleaved", "zb-v", "sequential"}) {
+      for (const std::string& name : planning::auto_schedules(options.chunks)) {
         PlanOptions& variant = variants.emplace_back(options);
         variant.schedule = name;
       }
@@ -236,18 +237,19 @@ std::vector<std::int64_t> rows_to_profile(const Model& model, const PlanOptions&
                                           const TuneOptions& tune_options) {
   const nn::Network network = nn::fuse(model.network(), options.precision);
   std::set<std::int64_t> sizes;
-  const auto add_sizes_of = [&](const PlanOptions& one) {
-    for (const auto& replica : planning::resolve_request(network, one).rows) {
+  PlanOptions first = options;
+  if (tune_options.choose_schedule && options.chunks > 1) {
+    first.schedule = planning::auto_schedules(options.chunks).front();
+  }
+  if (!tune_options.choose_micro_batches || options.custom_schedule) {
+    for (const auto& replica : planning::resolve_request(network, first).rows) {
       sizes.insert({replica.front().count, replica.back().count});
     }
-  };
-  if (!tune_options.choose_micro_batches || options.custom_schedule) {
-    add_sizes_of(options);
     return {sizes.begin(), sizes.end()};
   }
   // Time is close to linear in the rows between sizes that differ by a factor of two. A pipeline
   // gains nothing from one micro-batch, so that size is left to extrapolation.
-  const planning::Request whole = planning::resolve_request(network, with_count(options, 1));
+  const planning::Request whole = planning::resolve_request(network, with_count(first, 1));
   const std::int64_t share = whole.rows[0][0].count;
   const std::int64_t most = std::min(planning::most_micro_batches(network, options),
                                      kMicroBatchesPerDevice * whole.options.stages);

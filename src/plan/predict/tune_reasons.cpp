@@ -81,13 +81,17 @@ void compare(const Tuning& tuning, const std::optional<Candidate>& other, const 
 
 }  // namespace
 
-Candidate candidate_of(const Plan& plan, const Timeline& timeline, std::int64_t memory_limit) {
-  Candidate candidate{plan.options(), timeline.step_seconds};
+std::int64_t fullest_device_bytes(const Plan& plan) {
+  std::int64_t bytes = 0;
   for (const DeviceMemory& memory : plan.memory()) {
-    candidate.device_bytes = std::max(candidate.device_bytes, memory.total());
+    bytes = std::max(bytes, memory.total());
   }
-  candidate.fits = memory_limit == 0 || candidate.device_bytes <= memory_limit;
-  return candidate;
+  return bytes;
+}
+
+Candidate candidate_of(const Plan& plan, const Timeline& timeline, std::int64_t memory_limit) {
+  const std::int64_t bytes = fullest_device_bytes(plan);
+  return {plan.options(), timeline.step_seconds, bytes, memory_limit == 0 || bytes <= memory_limit};
 }
 
 std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
@@ -112,11 +116,7 @@ std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
   compare(tuning, tuning.one_device, "One device", reasons);
   compare(tuning, tuning.plain_replicas,
           fmt::format("Using all {} devices as plain replicas", plan.device_count()), reasons);
-  const std::vector<nn::Node>& nodes = plan.program().network.nodes;
-  const auto normalises = [](const nn::Node& node) {
-    return node.layer && node.signature().counts_batches;
-  };
-  if (plan.schedule().micro_batches > 1 && std::any_of(nodes.begin(), nodes.end(), normalises)) {
+  if (plan.schedule().micro_batches > 1 && uses_batch_statistics(plan.program().network)) {
     reasons.push_back(fmt::format(
         "Batch norm takes its statistics from each micro-batch's {} rows, so another micro-batch "
         "size trains differently.",

@@ -57,18 +57,18 @@ std::vector<Action> one_f_one_b(const Pipeline& pipeline, int device) {
   return one_stage(pipeline, device, pipeline.devices - 1 - device);
 }
 
-/// Micro-batches pass the chunks in groups. A group smaller than the number of devices would leave
-/// them idle between chunks, so a remainder is spread over the groups instead of forming its own.
+/// Micro-batches pass the chunks in waves. A wave smaller than the number of devices would leave
+/// them idle between chunks, so a remainder is spread over the waves instead of forming its own.
 std::vector<Action> interleaved(const Pipeline& pipeline, int device) {
   const auto [devices, micro_batches, chunks] = pipeline;
   if (chunks == 1) {
     return one_f_one_b(pipeline, device);
   }
-  const int groups = std::max(micro_batches / devices, 1);
+  const int waves = std::max(micro_batches / devices, 1);
   std::vector<Action> forwards;
   std::vector<Action> backwards;
-  for (int group = 0, first = 0; group < groups; ++group) {
-    const int end = first + micro_batches / groups + (group < micro_batches % groups ? 1 : 0);
+  for (int wave = 0, first = 0; wave < waves; ++wave) {
+    const int end = first + micro_batches / waves + (wave < micro_batches % waves ? 1 : 0);
     for (int chunk = 0; chunk < chunks; ++chunk) {
       for (int micro_batch = first; micro_batch < end; ++micro_batch) {
         forwards.push_back({chunk * devices + device, ActionKind::forward, micro_batch});
@@ -78,8 +78,8 @@ std::vector<Action> interleaved(const Pipeline& pipeline, int device) {
     }
     first = end;
   }
-  const int largest_group = (micro_batches + groups - 1) / groups;
-  return alternate(forwards, backwards, 2 * (devices - 1 - device) + (chunks - 1) * largest_group);
+  const int largest_wave = (micro_batches + waves - 1) / waves;
+  return alternate(forwards, backwards, 2 * (devices - 1 - device) + (chunks - 1) * largest_wave);
 }
 
 std::vector<Action> zb_h1(const Pipeline& pipeline, int device) {
@@ -142,13 +142,27 @@ struct BuiltIn {
   std::string_view name;
   std::vector<Action> (*actions)(const Pipeline&, int device);
   int chunks = 1;
-  bool takes_any_chunks = false;
+  bool takes_chunks = false;
+  /// Its place in the order in which the planner tries schedules, or 0 if it is never tried. Of two
+  /// that are equally fast, the earlier one is chosen.
+  int auto_order = 0;
+
+  [[nodiscard]] bool accepts(int asked_chunks) const {
+    return asked_chunks == 0 || asked_chunks == chunks || takes_chunks;
+  }
 };
 
 constexpr std::array kBuiltIns{
-    BuiltIn{"sequential", sequential}, BuiltIn{"gpipe", gpipe},
-    BuiltIn{"1f1b", one_f_one_b},      BuiltIn{"interleaved", interleaved, 2, true},
-    BuiltIn{"zb-h1", zb_h1},           BuiltIn{"zb-v", zb_v, 2},
+    BuiltIn{.name = "sequential", .actions = sequential, .auto_order = 5},
+    BuiltIn{.name = "gpipe", .actions = gpipe},
+    BuiltIn{.name = "1f1b", .actions = one_f_one_b, .auto_order = 1},
+    BuiltIn{.name = "interleaved",
+            .actions = interleaved,
+            .chunks = 2,
+            .takes_chunks = true,
+            .auto_order = 3},
+    BuiltIn{.name = "zb-h1", .actions = zb_h1, .auto_order = 2},
+    BuiltIn{.name = "zb-v", .actions = zb_v, .chunks = 2, .auto_order = 4},
 };
 
 const BuiltIn& built_in(const std::string& name) {
@@ -165,13 +179,25 @@ const BuiltIn& built_in(const std::string& name) {
 
 int chunks_of(const std::string& name, int chunks) {
   const BuiltIn& entry = built_in(name);
-  if (chunks != 0 && chunks != entry.chunks && !entry.takes_any_chunks) {
+  if (!entry.accepts(chunks)) {
     support::fail(
         "the schedule '{}' fixes the chunks on each device at {}, but {} were asked for; leave "
         "that option out, or use 'interleaved'",
         name, entry.chunks, chunks);
   }
   return chunks == 0 ? entry.chunks : chunks;
+}
+
+std::vector<std::string> auto_schedules(int chunks) {
+  std::vector<std::string> names;
+  for (int order = 1; order <= std::ssize(kBuiltIns); ++order) {
+    for (const BuiltIn& entry : kBuiltIns) {
+      if (entry.auto_order == order && entry.accepts(chunks)) {
+        names.emplace_back(entry.name);
+      }
+    }
+  }
+  return names;
 }
 
 Schedule make_schedule(const std::string& name, int devices, int micro_batches, int chunks) {
@@ -186,6 +212,15 @@ Schedule make_schedule(const std::string& name, int devices, int micro_batches, 
 }  // namespace millrace::planning
 
 namespace millrace {
+
+std::vector<ScheduleInfo> built_in_schedules() {
+  std::vector<ScheduleInfo> schedules;
+  schedules.reserve(planning::kBuiltIns.size());
+  for (const planning::BuiltIn& entry : planning::kBuiltIns) {
+    schedules.push_back({std::string(entry.name), entry.chunks, entry.takes_chunks});
+  }
+  return schedules;
+}
 
 std::vector<std::string> schedule_names() {
   std::vector<std::string> names;

@@ -11,6 +11,10 @@ namespace millrace::planning {
 /// Throws InvalidArgument for an unknown name, or for a number that the schedule cannot take.
 int chunks_of(const std::string& name, int chunks = 0);
 
+/// The schedules that the planner tries when the choice is left to it, in order of preference.
+/// Unless `chunks` is 0, only those that can run with that number. There is always at least one.
+std::vector<std::string> auto_schedules(int chunks);
+
 /// A built-in schedule. Every pass of every stage takes the micro-batches in ascending order, which
 /// makes the trained weights the same bits under all of them. Throws as chunks_of does.
 Schedule make_schedule(const std::string& name, int devices, int micro_batches, int chunks = 0);

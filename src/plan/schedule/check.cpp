@@ -31,9 +31,9 @@ Cause wrong_size(const Schedule& schedule) {
 }
 
 /// Takes the actions in the order of the devices' lists, and keeps what each stage has done.
-class Roll {
+class ActionChecker {
  public:
-  explicit Roll(const Schedule& schedule)
+  explicit ActionChecker(const Schedule& schedule)
       : schedule_(schedule),
         first_of_stage_(schedule.stages),
         latest_(static_cast<std::size_t>(schedule.stages) * schedule.micro_batches) {}
@@ -140,7 +140,7 @@ class Roll {
     return static_cast<std::size_t>(micro_batch) * schedule_.stages + stage;
   }
 
-  /// An action that shows why there are so many micro-batches.
+  /// An action of the last micro-batch, to point at when other stages lack that micro-batch.
   [[nodiscard]] std::optional<Place> last_micro_batch() const {
     const auto found = std::find_if(latest_.end() - schedule_.stages, latest_.end(),
                                     [](const auto& place) { return place.has_value(); });
@@ -158,15 +158,15 @@ std::optional<ScheduleFault> find_fault(const Schedule& schedule) {
   if (Cause cause = wrong_size(schedule)) {
     return ScheduleFault{.cause = std::move(*cause)};
   }
-  Roll roll(schedule);
+  ActionChecker checker(schedule);
   for (int device = 0; device < std::ssize(schedule.devices); ++device) {
     for (std::size_t index = 0; index < schedule.devices[device].size(); ++index) {
-      if (Cause cause = roll.enter(device, index)) {
+      if (Cause cause = checker.enter(device, index)) {
         return ScheduleFault{device, index, std::move(*cause)};
       }
     }
   }
-  std::optional<ScheduleFault> gap = roll.find_gap();
+  std::optional<ScheduleFault> gap = checker.find_gap();
   return gap ? gap : find_deadlock(schedule);
 }
 

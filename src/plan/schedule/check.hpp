@@ -25,10 +25,10 @@ struct ScheduleFault {
 /// The first thing that is wrong with any schedule, a deadlock included.
 std::optional<ScheduleFault> find_fault(const Schedule& schedule);
 
-/// For a schedule that has no other fault. The cause shows the cycle.
+/// Requires a schedule that has no other fault. The cause shows the cycle of waiting actions.
 std::optional<ScheduleFault> find_deadlock(const Schedule& schedule);
 
-/// Throws that fault as an InvalidArgument.
+/// Throws what `find_fault` finds as an InvalidArgument.
 void require_valid(const Schedule& schedule);
 
 }  // namespace millrace::planning

@@ -1,4 +1,4 @@
-// Runs a schedule's dependencies, which gives an order of issue or a deadlock.
+// Follows the dependencies between a schedule's actions, to find an order of issue or a deadlock.
 
 #include <algorithm>
 #include <array>
@@ -45,7 +45,7 @@ class Progress {
   }
 
   int stages_;
-  std::vector<int> done_;
+  std::vector<int> done_;  ///< The actions finished: 1 after F, 2 after B or I, and 3 after W.
 };
 
 /// Follows who waits for whom from one stuck device until a device comes up again.
