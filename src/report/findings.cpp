@@ -20,7 +20,8 @@ constexpr double kNotableOptimizer = 0.2;
 constexpr double kNotableError = 0.1;
 
 struct Finding {
-  double weight = 0;  ///< The share of the step at stake. Above 1 for what frames all the others.
+  /// Ranks the findings: the share of the step that could be saved, or above 1 to come first.
+  double weight = 0;
   std::string text;
 };
 
@@ -33,7 +34,8 @@ std::string rounded_percent(double share) {
 /// For each device of a replica, the mean over the replicas.
 std::vector<Breakdown> mean_replica(const Study& study, const Timeline& step) {
   std::vector<Breakdown> mean(study.plan.device_count() / study.plan.options().replicas);
-  const auto replicas = static_cast<int>(step.devices.size() / mean.size());  // This process's.
+  // A measured step holds only the replicas of this process.
+  const auto replicas = static_cast<int>(step.devices.size() / mean.size());
   for (std::size_t device = 0; device < step.devices.size(); ++device) {
     for (const Part& part : kParts) {
       mean[device % mean.size()].*part.seconds += step.devices[device].*part.seconds / replicas;
@@ -112,7 +114,7 @@ std::string ramp_remedy(const Study& study, const Timeline& step) {
                      splits ? "" : ", or the zb-h1 schedule");
 }
 
-/// What the busiest device waits for is the schedule's doing, and not an uneven cut's.
+/// Judges the schedule by the busiest device, since the others also idle when the cut is uneven.
 void find_bubble(const Study& study, const Timeline& step, Findings& found) {
   const std::vector<Breakdown> devices = mean_replica(study, step);
   const Breakdown& busiest =
@@ -132,7 +134,8 @@ void find_bubble(const Study& study, const Timeline& step, Findings& found) {
   } else if (!options.custom_schedule && options.schedule == "sequential") {
     found.push_back(
         {share, "The sequential schedule runs one stage at a time, and " + idle + "; use 1f1b."});
-  } else if (busiest.bubble > busiest.waiting_for_host) {  // Else more of them would only be worse.
+  } else if (busiest.bubble > busiest.waiting_for_host) {
+    // When the host is the limit, more micro-batches would only slow the step.
     found.push_back(
         {share, fmt::format("With {} micro-batches on {} devices, {} while the pipeline "
                             "fills and drains; {}.",

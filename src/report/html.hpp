@@ -15,7 +15,8 @@ namespace millrace::report {
 std::string escaped(std::string_view text);
 
 /// Pairs of a colour's class and its meaning.
-std::string legend_html(const std::vector<std::pair<std::string, std::string>>& entries);
+using Legend = std::vector<std::pair<std::string, std::string>>;
+std::string legend_html(const Legend& entries);
 
 /// The measured step above the predicted one, on one time scale.
 std::string timelines_html(const Study& study);

@@ -89,7 +89,7 @@ std::string curve_svg(const std::map<std::int64_t, double>& points, const Axes& 
 
 }  // namespace
 
-std::string legend_html(const std::vector<std::pair<std::string, std::string>>& entries) {
+std::string legend_html(const Legend& entries) {
   std::string text = "<p class='legend'>";
   for (const auto& [style, meaning] : entries) {
     text += fmt::format("<span><i class='{}'></i>{}</span> ", style, escaped(meaning));
@@ -134,7 +134,7 @@ std::string sweep_chart_html(const std::vector<SweepRun>& runs) {
     return {};
   }
   std::string svg = axes_svg(axes) + baselines_svg(runs, axes);
-  std::vector<std::pair<std::string, std::string>> legend;
+  Legend legend;
   for (const auto& [name, series] : curves) {
     const char* style = kSeriesStyles[legend.size() % kSeriesStyles.size()];
     svg += curve_svg(series.predicted, axes, style, false) +

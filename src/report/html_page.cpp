@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "plan/predict/tuning.hpp"
 #include "report/html.hpp"
 #include "report/tables.hpp"
 #include "report/words.hpp"
@@ -53,7 +54,7 @@ svg .hollow{fill:var(--paper);stroke:var(--c);stroke-width:1.5}
 </style>
 )";
 
-/// With `bars`, each row but the heading ends in one.
+/// If `bars` are given, each row below the heading gets one as its last cell.
 std::string table_html(const Table& table, const std::vector<std::string>& bars = {}) {
   std::string text = "<div class='scroll'><table>\n";
   for (std::size_t row = 0; row < table.rows.size(); ++row) {
@@ -84,14 +85,6 @@ std::string list_html(const std::vector<std::string>& sentences, std::size_t fir
   return text.empty() ? text : "<ul>" + text + "</ul>\n";
 }
 
-std::int64_t fullest_device(const Plan& plan) {
-  std::int64_t bytes = 0;
-  for (const DeviceMemory& memory : plan.memory()) {
-    bytes = std::max(bytes, memory.total());
-  }
-  return bytes;
-}
-
 std::string figures_html(const Study& study, const Timeline& step) {
   std::string text;
   const auto add = [&](const char* name, const std::string& value) {
@@ -107,7 +100,7 @@ std::string figures_html(const Study& study, const Timeline& step) {
   if (study.has_model && step.step_seconds > 0) {
     const double rate = static_cast<double>(study.plan.options().batch) / step.step_seconds;
     add("samples a second", fmt::format("{:.{}f}", rate, rate < 100 ? 1 : 0));
-    add("fullest device", support::format_bytes(fullest_device(study.plan)));
+    add("fullest device", support::format_bytes(planning::fullest_device_bytes(study.plan)));
   }
   return "<dl class='figures'>" + text + "</dl>\n";
 }
@@ -139,7 +132,7 @@ std::string breakdown_html(const Timeline& step) {
     }
     bars.push_back(bar_html(segments));
   }
-  std::vector<std::pair<std::string, std::string>> legend;
+  Legend legend;
   legend.reserve(kParts.size());
   for (const Part& part : kParts) {
     legend.emplace_back(part.style, part.name);
@@ -152,15 +145,15 @@ std::string breakdown_html(const Timeline& step) {
 }
 
 std::string memory_html(const Plan& plan) {
-  const std::vector<std::pair<std::string, std::string>> legend{{"f", "weights"},
-                                                                {"b", "gradients"},
-                                                                {"u", "optimizer"},
-                                                                {"w", "activations"},
-                                                                {"h", "workspace"}};
+  const Legend legend{{"f", "weights"},
+                      {"b", "gradients"},
+                      {"u", "optimizer"},
+                      {"w", "activations"},
+                      {"h", "workspace"}};
   Table table{.rows = {{"device", "weights", "gradients", "optimizer", "activations", "workspace",
                         "total"}}};
   std::vector<std::string> bars;
-  const auto fullest = static_cast<double>(fullest_device(plan));
+  const auto fullest = static_cast<double>(planning::fullest_device_bytes(plan));
   const std::vector<DeviceMemory> devices = plan.memory();
   for (int device = 0; device < plan.device_count() / plan.options().replicas; ++device) {
     const DeviceMemory& memory = devices[device];

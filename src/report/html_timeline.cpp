@@ -15,15 +15,10 @@ constexpr double kCopyHeight = 5;
 constexpr double kLaneGap = 5;
 constexpr double kCharacterWidth = 6.4;
 
-// Past these, single spans would be too thin to see and too many for a small file.
+// With more spans than this, each would be too thin to see and the page would grow large.
 constexpr std::size_t kMostSpansOnADevice = 200;
 constexpr std::size_t kMostSpans = 1200;
 constexpr int kBins = 100;
-
-const char* style_of(Activity activity) {
-  constexpr std::array kStyles{"f", "b", "i", "w", "u", "d", "d", "t", "r"};
-  return kStyles.at(static_cast<std::size_t>(activity));
-}
 
 /// The time up to which every pass can be drawn by itself. Infinite if all can.
 double detailed_until(const Timeline& timeline) {
@@ -80,7 +75,7 @@ class Picture {
   }
   [[nodiscard]] double top(int device) const { return device * (height_ + kCopyHeight + kLaneGap); }
 
-  /// Left open, for a title.
+  /// A rectangle whose element is left open, so that the caller can add a title.
   [[nodiscard]] std::string box(const char* style, double begin, double end, double y,
                                 double height) const {
     return fmt::format("<rect class='{}' x='{:.1f}' y='{}' width='{:.1f}' height='{}'", style,
@@ -104,7 +99,7 @@ class Picture {
       if (span.device != device || !span.computes() || span.end <= 0 || span.begin >= range_) {
         continue;
       }
-      text += box(style_of(span.activity), span.begin, span.end, top(device), height_) +
+      text += box(look_of(span.activity).style, span.begin, span.end, top(device), height_) +
               fmt::format("><title>{}: {}</title></rect>", escaped(span.name),
                           seconds_text(span.end - span.begin));
       const double room = (x(span.end) - x(span.begin) - 1) / kCharacterWidth;
@@ -140,7 +135,7 @@ class Picture {
         }
       }
       if (present) {  // Each outline includes those before it, so it goes behind them.
-        text.insert(0, outline(style_of(static_cast<Activity>(kind)), stacked, device));
+        text.insert(0, outline(look_of(static_cast<Activity>(kind)).style, stacked, device));
       }
     }
     return text;
@@ -183,7 +178,7 @@ class Picture {
       }
       if (detailed_ && !path.empty()) {
         text += fmt::format("<path class='strip {}' transform='translate(0 {})' d='{}'/>",
-                            style_of(kind), top(device) + height_ + 1 + kCopyHeight / 2, path);
+                            look_of(kind).style, top(device) + height_ + 1 + kCopyHeight / 2, path);
       }
     }
     return text;
@@ -203,12 +198,12 @@ std::string activity_legend(const std::vector<const Timeline*>& timelines) {
       present.insert(span.activity == Activity::download ? Activity::upload : span.activity);
     }
   }
-  std::vector<std::pair<std::string, std::string>> entries;
+  Legend entries;
   entries.reserve(present.size() + 1);
   for (const Activity activity : present) {
-    entries.emplace_back(style_of(activity), activity == Activity::upload
-                                                 ? "copy from or to the host"
-                                                 : activity_text(activity));
+    entries.emplace_back(look_of(activity).style, activity == Activity::upload
+                                                      ? "copy from or to the host"
+                                                      : look_of(activity).name);
   }
   entries.emplace_back("z", "idle");
   return legend_html(entries);

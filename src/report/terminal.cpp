@@ -17,25 +17,6 @@ constexpr int kNameColumns = 11;  // "device 31 |"
 constexpr int kShareColumns = 6;  // "| 100%"
 constexpr std::size_t kLedgerLines = 12;
 
-struct Glyph {
-  char first;
-  char rest;
-  const char* color;
-};
-
-const Glyph& glyph_of(Activity activity) {
-  static constexpr std::array<Glyph, 9> kGlyphs{{{'F', '-', "97;44"},
-                                                 {'B', '=', "30;43"},
-                                                 {'I', '=', "30;43"},
-                                                 {'W', '~', "30;42"},
-                                                 {'U', '*', "97;45"},
-                                                 {'^', '^', "36"},
-                                                 {'v', 'v', "36"},
-                                                 {'>', '>', "31"},
-                                                 {'+', '+', "35"}}};
-  return kGlyphs.at(static_cast<std::size_t>(activity));
-}
-
 /// For each character, the span that runs at its middle. Sampling, unlike taking the longest span
 /// in it, keeps the share of idle characters true when spans are narrower than one.
 using Cells = std::vector<const Span*>;
@@ -54,12 +35,12 @@ Cells sample_cells(const Timeline& timeline, int device, bool computes, int widt
 }
 
 std::string span_glyphs(const Span& span, std::size_t width, bool with_stage) {
-  const Glyph& glyph = glyph_of(span.activity);
+  const Look& look = look_of(span.activity);
   std::string label = pass_label(span, with_stage);
   if (label.empty() || label.size() > width) {
-    label.assign(1, glyph.first);
+    label.assign(1, look.first);
   }
-  return label.append(width - label.size(), glyph.rest);
+  return label.append(width - label.size(), look.rest);
 }
 
 /// A backward pass has a span for each bucket of gradients that it completes.
@@ -77,7 +58,7 @@ std::string cell_glyphs(const Cells& cells, char idle, bool with_stage, bool col
     if (const Span* span = cells[first]) {
       const std::string glyphs = span_glyphs(*span, end - first, with_stage);
       text +=
-          color ? fmt::format("\033[{}m{}\033[0m", glyph_of(span->activity).color, glyphs) : glyphs;
+          color ? fmt::format("\033[{}m{}\033[0m", look_of(span->activity).color, glyphs) : glyphs;
     } else {
       text.append(end - first, idle);
     }
@@ -90,8 +71,8 @@ std::string cell_glyphs(const Cells& cells, char idle, bool with_stage, bool col
 std::string legend_lines(const std::set<Activity>& shown, int columns) {
   std::vector<std::string> entries;
   for (const Activity activity : shown) {
-    const Glyph& glyph = glyph_of(activity);
-    entries.push_back(fmt::format("{}{} {}", glyph.first, glyph.rest, activity_text(activity)));
+    const Look& look = look_of(activity);
+    entries.push_back(fmt::format("{}{} {}", look.first, look.rest, look.name));
   }
   entries.emplace_back(".. idle");
   entries.emplace_back("digits: [stage] micro-batch");
@@ -106,27 +87,8 @@ std::string legend_lines(const std::set<Activity>& shown, int columns) {
   return text + line + "\n";
 }
 
-std::int64_t characters_in(const std::string& utf8) {
-  return std::count_if(utf8.begin(), utf8.end(), [](char byte) { return (byte & 0xc0) != 0x80; });
-}
-
-std::string plain_table(Table table) {
-  std::vector<std::int64_t> widths(table.rows[0].size());
-  for (std::vector<std::string>& row : table.rows) {
-    for (std::size_t column = 0; column < row.size(); ++column) {
-      row[column] = support::printable(row[column]);
-      widths[column] = std::max(widths[column], characters_in(row[column]));
-    }
-  }
-  std::string text;
-  for (const std::vector<std::string>& row : table.rows) {
-    for (int column = 0; column < std::ssize(row); ++column) {
-      const std::string padding(widths[column] - characters_in(row[column]), ' ');
-      text += column == 0 ? "" : "  ";
-      text += column < table.name_columns ? row[column] + padding : padding + row[column];
-    }
-    text += '\n';
-  }
+std::string plain_table(const Table& table) {
+  std::string text = support::table_text(table.rows, table.name_columns);
   for (const std::string& note : table.notes) {
     text += support::printable(note) + "\n";
   }

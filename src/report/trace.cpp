@@ -2,6 +2,8 @@
 #include <cmath>
 #include <map>
 
+#include <nlohmann/json.hpp>
+
 #include <millrace/report.hpp>
 
 #include "report/words.hpp"
@@ -20,14 +22,7 @@ constexpr std::int64_t kLongestNudge = 1000;
 constexpr double kLongestTraceSeconds = 1e9;
 
 std::string json_string(std::string_view text) {
-  std::string result = "\"";
-  for (const char byte : support::printable(text)) {
-    if (byte == '"' || byte == '\\') {
-      result += '\\';
-    }
-    result += byte;
-  }
-  return result + '"';
+  return nlohmann::json(support::printable(text)).dump();
 }
 
 std::string microseconds(std::int64_t nanoseconds) {
@@ -66,7 +61,7 @@ class TraceWriter {
     for (const Span& span : step.spans) {
       slices.push_back(place(process_of(span.device), span.stream, step.start + span.begin,
                              step.start + span.end));
-      add_slice(slices.back(), span.name, activity_text(span.activity), arguments(step, span));
+      add_slice(slices.back(), span.name, look_of(span.activity).name, arguments(step, span));
     }
     for (std::size_t consumer = 0; consumer < slices.size(); ++consumer) {
       for (const int producer : step.spans[consumer].producers) {

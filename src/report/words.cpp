@@ -8,30 +8,21 @@
 
 namespace millrace::report {
 
-std::string seconds_text(double seconds) {
-  if (seconds == 0) {
-    return "0";
-  }
-  if (std::abs(seconds) >= 0.99995) {
-    return fmt::format("{:.{}g} s", seconds, seconds < 9999 ? 4 : 7);
-  }
-  return std::abs(seconds) >= 0.9995e-3 ? fmt::format("{:.4g} ms", seconds * 1e3)
-                                        : fmt::format("{:.3g} us", seconds * 1e6);
-}
-
-std::string percent_text(double share) {
-  return fmt::format("{:.1f}%", 100 * std::max(share, 0.0));
-}
-
 std::string place_text(int device) {
   return device == kHostDevice ? "host" : fmt::format("device {}", device);
 }
 
-const char* activity_text(Activity activity) {
-  constexpr std::array kNames{"forward",         "backward",  "input gradient",
-                              "weight gradient", "optimizer", "upload",
-                              "download",        "transfer",  "all-reduce"};
-  return kNames.at(static_cast<std::size_t>(activity));
+const Look& look_of(Activity activity) {
+  static constexpr std::array<Look, 9> kLooks{{{"forward", "f", 'F', '-', "97;44"},
+                                               {"backward", "b", 'B', '=', "30;43"},
+                                               {"input gradient", "i", 'I', '=', "30;43"},
+                                               {"weight gradient", "w", 'W', '~', "30;42"},
+                                               {"optimizer", "u", 'U', '*', "97;45"},
+                                               {"upload", "d", '^', '^', "36"},
+                                               {"download", "d", 'v', 'v', "36"},
+                                               {"transfer", "t", '>', '>', "31"},
+                                               {"all-reduce", "r", '+', '+', "35"}}};
+  return kLooks.at(static_cast<std::size_t>(activity));
 }
 
 double tick_interval(double range, int count) {
@@ -50,7 +41,7 @@ std::string pass_label(const Span& span, bool with_stage) {
     return {};
   }
   return fmt::format("{}{}{}", with_stage ? std::to_string(span.stage) : "",
-                     "FBIW"[static_cast<int>(span.activity)], span.micro_batch);
+                     look_of(span.activity).first, span.micro_batch);
 }
 
 bool has_chunks(const Timeline& timeline) {

@@ -1,22 +1,32 @@
 #pragma once
 
-// Numbers and names as every kind of report writes them.
+// The names, labels and limits that every kind of report shares.
 
 #include <array>
 #include <string>
-#include <string_view>
 
 #include <millrace/timeline.hpp>
 
+#include "support/table.hpp"
+
 namespace millrace::report {
 
-/// "12.3 ms".
-std::string seconds_text(double seconds);
-/// "12.3%".
-std::string percent_text(double share);
+using support::percent_text;
+using support::seconds_text;
+
 /// "device 2" or "host".
 std::string place_text(int device);
-const char* activity_text(Activity activity);
+
+/// How the reports show an activity.
+struct Look {
+  const char* name;
+  const char* style;  ///< Its class in the HTML report.
+  char first;         ///< In a terminal, a span starts with `first` and is filled with `rest`.
+  char rest;
+  const char* color;  ///< The parameters of an ANSI escape code.
+};
+
+const Look& look_of(Activity activity);
 
 /// 1, 2 or 5 times a power of ten, which divides `range` into at most `count` parts.
 double tick_interval(double range, int count);

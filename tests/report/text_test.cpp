@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "report/studies.hpp"
+#include "support/table.hpp"
 
 namespace millrace::test {
 namespace {
@@ -21,6 +22,14 @@ std::string without_colors(std::string text) {
     text.erase(at, text.find('m', at) + 1 - at);
   }
   return text;
+}
+
+TEST(TableText, NamesAreFlushLeftAndNumbersFlushRight) {
+  const std::vector<std::vector<std::string>> rows{
+      {"größe", "1", "x"}, {"a", "234", ""}, {}, {"b\n"}};
+  EXPECT_EQ(support::table_text(rows), "größe  1    x\na      234\n\nb\uFFFD\n");
+  EXPECT_EQ(support::table_text(rows, 1), "größe    1  x\na      234\n\nb\uFFFD\n");
+  EXPECT_EQ(support::table_text({}), "");
 }
 
 TEST(TimelineText, DrawsTheTextbook1f1b) {
