@@ -11,7 +11,7 @@
 
 namespace millrace::data {
 
-/// The most that one split may take.
+/// The most memory that one split may take.
 inline constexpr std::int64_t kMaxBytesInMemory = std::int64_t{16} << 30;
 
 struct ByteRows {

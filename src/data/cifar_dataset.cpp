@@ -24,7 +24,7 @@ struct CifarKind {
   std::vector<std::string> train;
   std::string test;
   const char* names;
-  const char* folder;  ///< That its archive unpacks to.
+  const char* folder;  ///< The folder that the archive unpacks to.
   const char* archive;
   const char* pickle_folder;
   const char* pickled_names;
@@ -79,7 +79,7 @@ void refuse_pickled_cifar(const fs::path& folder, const CifarKind& kind) {
   }
 }
 
-/// The first so many files will do, but a gap means a broken copy.
+/// The numbered training files. The last ones may be absent, but a gap means a broken copy.
 std::vector<std::string> cifar_training_files(const fs::path& folder, const CifarKind& kind) {
   std::vector<std::string> paths;
   for (const std::string& name : kind.train) {

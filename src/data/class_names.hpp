@@ -16,7 +16,7 @@ std::vector<std::int64_t> labels_of(const std::vector<std::string>& names, const
                                     const std::vector<std::string>& known,
                                     const std::string& known_as);
 
-/// `known_as` for DatasetOptions::class_names.
+/// What to pass as `known_as` when the known names are DatasetOptions::class_names.
 inline constexpr const char* kModelClasses = "the model's classes";
 
 }  // namespace millrace::data

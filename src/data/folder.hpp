@@ -8,8 +8,8 @@ namespace millrace::data {
 
 /// Names in the order of their bytes, which for UTF-8 is Python's order.
 struct FolderListing {
-  std::vector<std::string> folders;  ///< Also links to them.
-  std::vector<std::string> files;    ///< All the rest.
+  std::vector<std::string> folders;  ///< Includes links to folders.
+  std::vector<std::string> files;    ///< Every entry that is not a folder.
 };
 
 /// Leaves out hidden entries, and those that archivers and file systems add. Throws DataError.

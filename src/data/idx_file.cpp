@@ -78,7 +78,7 @@ class GzipReader {
   std::unique_ptr<gzFile_s, Close> file_;
 };
 
-/// Two zeros, the element type and the number of dimensions.
+/// An IDX file starts with two zeros, the element type and the number of dimensions.
 using IdxMagic = std::array<std::uint8_t, 4>;
 
 bool read_idx_magic(GzipReader& reader, IdxMagic& magic) {

@@ -22,7 +22,7 @@ namespace fs = std::filesystem;
 
 constexpr int kPhotoSide = 224;
 constexpr double kPhotoCropFraction = 0.875;
-/// That of STL-10, the largest of the data sets that are trained on with padded crops.
+/// The side of STL-10's images, the largest that are usually trained on with padded crops.
 constexpr int kLargestSmallSide = 96;
 constexpr std::int64_t kImagesToProbe = 32;
 /// Images that use at most 14 of their 16 bits are a sensor's counts rather than photos.
@@ -37,7 +37,7 @@ float grey_of(const float* rgb) {
   return 0.299F * rgb[0] + 0.587F * rgb[1] + 0.114F * rgb[2];
 }
 
-/// The evenly spaced rows that stand for all.
+/// An evenly spaced sample of the rows, from which the images' size and depth are judged.
 std::vector<std::int64_t> probed_rows(const ImageList& images) {
   std::vector<std::int64_t> rows(std::min(kImagesToProbe, images.size()));
   for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
@@ -49,7 +49,7 @@ std::vector<std::int64_t> probed_rows(const ImageList& images) {
 /// Reads a file whenever its row is wanted, and of it only the part that the crop needs.
 class ImageFolder final : public Dataset {
  public:
-  /// All of `options` is filled in.
+  /// The caller has already replaced the defaults in `options` with values.
   ImageFolder(ImageList images, DatasetOptions options, InputOptions input)
       : images_(std::move(images)),
         options_(std::move(options)),
@@ -70,7 +70,7 @@ class ImageFolder final : public Dataset {
     return images_.label(row);
   }
 
-  /// Of the files and not of the pixels, so that another crop or size is still the same data.
+  /// Identifies the files, not the pixels, so that another crop or size counts as the same data.
   [[nodiscard]] std::string fingerprint() const override {
     core::Digest digest;
     digest.add_labels(*this);
@@ -137,9 +137,9 @@ class ImageFolder final : public Dataset {
 
 /// What a sample of the images shows.
 struct ImageSample {
-  std::optional<Size2d> small_size;  ///< If they share one.
+  std::optional<Size2d> small_size;  ///< Set if all are small and of one size.
   bool deep = false;                 ///< Some have more than 8 bits in a channel.
-  /// The moments of the deep ones' samples, and the largest.
+  /// Statistics of the samples in the images that have more than 8 bits.
   double count = 0;
   double sum = 0;
   double squares = 0;

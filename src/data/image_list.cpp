@@ -15,12 +15,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Those that cannot be decoded are listed too, so that they are reported and not lost.
+/// Includes formats that cannot be decoded, so that such files are reported instead of ignored.
 constexpr std::array<std::string_view, 14> kImageExtensions{
     ".jpg", ".jpeg", ".png",  ".ppm",  ".pgm", ".pbm",  ".pnm",
     ".bmp", ".tif",  ".tiff", ".webp", ".gif", ".heic", ".avif"};
 
-/// Opening a million files would take minutes, so only an unusual name is looked into.
+/// Opening a million files would take minutes, so only a file with an unusual name is opened.
 bool is_image_file(const fs::path& folder, const std::string& name) {
   const std::string extension = lower_case(name.substr(std::min(name.rfind('.'), name.size())));
   if (std::count(kImageExtensions.begin(), kImageExtensions.end(), extension) > 0) {
@@ -42,7 +42,7 @@ struct Walk {
   /// would come round again.
   std::vector<fs::path> trail;
   std::set<fs::path> visited{};
-  std::map<std::string, std::vector<std::string>> files{};  ///< Of each folder.
+  std::map<std::string, std::vector<std::string>> files{};  ///< The names in each folder.
 };
 
 void walk_tree(const fs::path& folder, Walk& walk) {

@@ -9,7 +9,7 @@
 
 namespace millrace::data {
 
-/// Paths and labels, in 16 bytes for each image and those of its file's name.
+/// The paths and labels of images. Each takes 16 bytes plus the length of its file's name.
 class ImageList {
  public:
   /// Adds the images in a folder and in all below it, and returns their number. A folder that

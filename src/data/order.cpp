@@ -9,7 +9,8 @@
 namespace millrace::data {
 namespace {
 
-// Far from the layer numbers, with which dropout and initialisation draw from the same seed.
+// Dropout and initialisation draw from the same seed, with a layer's number as the sequence. These
+// sequences lie far above those, so the random numbers are independent.
 constexpr std::uint64_t kShuffleSequence = std::uint64_t{1} << 48U;
 constexpr std::uint64_t kRowKeySequence = kShuffleSequence + 1;
 

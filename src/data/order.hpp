@@ -21,7 +21,7 @@ class Order {
 
   /// `position`, or the start of the next epoch if no batch starts there. Throws if it is outside.
   [[nodiscard]] LoaderPosition settle(const LoaderPosition& position) const;
-  /// This and `request` concern the shard alone.
+  /// The rows of the batch that belong to this shard. `request` also counts only those.
   [[nodiscard]] std::int64_t batch_rows(const LoaderPosition& start) const;
   [[nodiscard]] LoaderPosition after(const LoaderPosition& start) const;
   /// Row `offset` of the batch at `start`.

@@ -12,11 +12,13 @@ namespace {
 
 /// The batches that a Trainer holds at most while their steps run.
 constexpr int kBatchesInFlight = 4;
-/// Short runs keep the workers level when rows differ in cost, and let them stop soon.
+/// A worker claims a run of rows at a time. Short runs balance the load when rows differ in cost,
+/// and let a worker stop soon.
 constexpr std::int64_t kMostRowsInARun = 16;
 constexpr int kMostSubstitutes = 100;
 constexpr std::int64_t kColumnAlignment = 256;
-/// Far from the small counters with which a data set draws from a row's key.
+/// Draws the substitute for an unreadable row. It lies far above the counters that a data set uses
+/// with the same key, so the draws are independent.
 constexpr std::uint64_t kSubstituteCounter = std::uint64_t{1} << 48U;
 
 LoaderOptions checked_threads(LoaderOptions options) {

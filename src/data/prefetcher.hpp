@@ -42,15 +42,15 @@ class Prefetcher {
   };
 
   struct Skip {
-    std::int64_t place = 0;  ///< In the batch.
-    std::int64_t row = 0;    ///< Of the data set.
+    std::int64_t place = 0;  ///< Its index in the batch.
+    std::int64_t row = 0;    ///< Its index in the data set.
     std::string cause;
   };
 
   /// What went wrong in a run of rows, or in all runs of a batch.
   struct Trouble {
     std::vector<Skip> skips;
-    std::exception_ptr error;  ///< Of the earliest row that failed.
+    std::exception_ptr error;  ///< From the earliest row that failed.
     std::int64_t error_place = 0;
   };
 
@@ -82,13 +82,13 @@ class Prefetcher {
   std::shared_ptr<const Dataset> dataset_;
   LoaderOptions options_;
   Order order_;
-  std::int64_t capacity_;  ///< Rows of a buffer.
+  std::int64_t capacity_;  ///< The rows that a buffer holds.
   std::vector<Column> columns_;
   BufferPool pool_;
 
   Batch batch_;
   std::int64_t batch_rows_ = 0;
-  std::set<std::int64_t> reported_;  ///< The skipped rows of which the caller has heard.
+  std::set<std::int64_t> reported_;  ///< The skipped rows that were already reported.
 
   /// Guards the buffers' counters and changes to the queue, which only the caller's thread makes.
   std::mutex mutex_;

@@ -18,7 +18,7 @@ struct StoredTensor {
   DType dtype = DType::float32;
   Shape shape;
   std::int64_t offset = 0;  ///< From the start of the file. `encode_header` ignores it.
-  /// The file's name for a type that is no DType. The tensor then stands as its bytes.
+  /// The file's name for a type that is no DType. The tensor is then described as raw bytes.
   std::string foreign_type{};
 
   [[nodiscard]] std::int64_t bytes() const { return element_count(shape) * size_of(dtype); }
@@ -38,7 +38,7 @@ SafetensorsHeader read_header(const support::InputFile& file);
 /// Tensors of foreign types are named in `left_out`, and not read.
 Safetensors read_known_tensors(const std::string& path, std::vector<std::string>& left_out);
 
-/// The bytes after which the tensors follow, in order and without gaps.
+/// The start of a file. The tensors' bytes must follow it in order and without gaps.
 std::string encode_header(const SafetensorsHeader& header);
 
 }  // namespace millrace::data

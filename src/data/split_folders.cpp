@@ -17,13 +17,14 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-/// The first two name training data. Of the others, the first that exists is scored.
+/// Words that mark a folder as a split. The first two name training data. Of the others, the first
+/// that exists is scored.
 constexpr std::array<std::string_view, 10> kSplitWords{"train", "training", "val",  "validation",
                                                        "valid", "dev",      "eval", "evaluation",
                                                        "test",  "testing"};
 constexpr int kFirstScoredWord = 2;
 constexpr int kFirstTestWord = 8;
-/// These say nothing, after a split's word or beside it.
+/// Words that are ignored in a split's name, as in "TrainingSet" or "val_images".
 constexpr std::array<std::string_view, 6> kFillerWords{"",        "set",    "data",
                                                        "dataset", "images", "split"};
 
@@ -110,7 +111,8 @@ fs::path unwrapped(fs::path folder, const Names& classes) {
       root.string(), support::join(folders, 5), doubt);
 }
 
-/// Splits under other names, and a folder of several data sets, would train without complaint.
+/// Splits under unknown names, or a folder of several data sets, would otherwise be taken for
+/// classes and trained on without an error.
 void require_unlike_splits(const fs::path& root, const Names& folders) {
   std::map<Names, int> layouts;
   for (const std::string& folder : folders) {

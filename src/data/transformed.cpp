@@ -12,7 +12,7 @@
 namespace millrace::data {
 namespace {
 
-/// Another data set's rows, with each image made anew from its own.
+/// Wraps a data set, and transforms each image as it is read.
 class ImageTransform : public Dataset {
  public:
   explicit ImageTransform(std::shared_ptr<const Dataset> source)

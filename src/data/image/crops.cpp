@@ -12,7 +12,7 @@ constexpr double kLeastArea = 0.08;
 constexpr double kWidestRatio = 4.0 / 3;
 constexpr int kCropAttempts = 10;
 
-/// Draw 0 of a key is the flip's.
+/// The random numbers of a row's crop. They skip the key's draw 0, which decides the flip.
 class CropDraws {
  public:
   explicit CropDraws(std::uint64_t key) : key_(key) {}

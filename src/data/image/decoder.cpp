@@ -32,10 +32,10 @@ constexpr std::array<Signature, 13> kSignatures{{{0, "\xFF\xD8\xFF", "JPEG"},
                                                  {0, "P5", "PNM"},
                                                  {0, "P6", "PNM"}}};
 constexpr std::size_t kSignatureBytes = 16;
-/// Text can start with a signature as short as this.
+/// A signature this short proves little, because a text file may start with the same bytes.
 constexpr std::size_t kWeakSignature = 2;
 
-/// A deep image that is no brighter would keep only 4 of a byte's bits.
+/// A 16-bit image that is no brighter than this would keep only 4 bits if it became bytes.
 constexpr float kDarkestForBytes = 1.0F / 16;
 
 const Signature* signature_of(std::string_view bytes) {

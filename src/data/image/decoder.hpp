@@ -34,11 +34,11 @@ class ImageDecoder {
   ImageDecoder& operator=(const ImageDecoder&) = delete;
   virtual ~ImageDecoder() = default;
 
-  /// Of the upright image.
+  /// The size once the image is turned upright.
   [[nodiscard]] Size2d size() const;
   /// Whether it has more than 8 bits in a channel.
   [[nodiscard]] virtual bool is_deep() const { return false; }
-  /// Of a deep image: its largest sample, from 0 to 1.
+  /// The largest sample, from 0 to 1, if `is_deep()`.
   [[nodiscard]] virtual float brightest() const { return 1; }
   /// `decode` can shrink the image by any power of two up to this, which saves it work.
   [[nodiscard]] virtual int most_reduction() const { return 1; }
@@ -71,7 +71,7 @@ bool looks_like_image(const support::InputFile& file);
 
 std::unique_ptr<ImageDecoder> open_image(const std::string& path);
 
-/// What `open_image` chooses between.
+/// The decoders among which `open_image` chooses.
 std::unique_ptr<ImageDecoder> open_jpeg(const std::string& path, std::string bytes);
 /// `format` is GraphicsMagick's name for it.
 std::unique_ptr<ImageDecoder> open_with_magick(const std::string& path, std::string bytes,

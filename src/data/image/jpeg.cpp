@@ -18,7 +18,8 @@
 namespace millrace::data {
 namespace {
 
-/// Encoders write about ten. Each is a pass over the whole image, and takes only a few bytes.
+/// Encoders write about ten scans. Each is a pass over the whole image and may take only a few
+/// bytes, so without a limit a small file could take very long to decode.
 constexpr int kMaxJpegScans = 500;
 /// Huffman coding spends at least a bit on each block of 8 x 8, and subsampling at most quarters
 /// the number of blocks.

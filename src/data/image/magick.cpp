@@ -45,7 +45,7 @@ class BlobReader {
     DestroyExceptionInfo(&problem_);
   }
 
-  /// These two give null if the file is damaged.
+  /// `header` and `whole` return null if the file is damaged.
   OwnedImage header() { return checked(PingBlob(info_, bytes_.data(), bytes_.size(), &problem_)); }
   OwnedImage whole() {
     return checked(BlobToImage(info_, bytes_.data(), bytes_.size(), &problem_));
@@ -103,7 +103,7 @@ class MagickDecoder final : public ImageDecoder {
  public:
   using ImageDecoder::ImageDecoder;
 
-  /// All of it, because some formats have their orientation after the pixels.
+  /// Decodes the whole image, because some formats have their orientation after the pixels.
   void read(const std::string& format) {
     BlobReader reader(bytes(), format);
     const auto take = [&](OwnedImage image) {

@@ -70,7 +70,7 @@ void round_to_bytes(const std::int32_t* __restrict sums, std::size_t count,
   }
 }
 
-/// One row, across. A `Length` of 0 stands for any.
+/// Resamples one row horizontally. `Length` is the length of the runs, or 0 if it is not fixed.
 template <int Length>
 void sum_across(const Taps& taps, const std::int32_t* row, std::size_t channels,
                 std::int32_t* sums) {

@@ -14,7 +14,7 @@ inline constexpr int kMaxResampledChannels = 4;
 /// For each output pixel of one direction, the weights of a run of source pixels. All runs have
 /// the same length, so the inner loops have one trip count.
 struct Taps {
-  int source_first = 0;  ///< This and the next span all the runs.
+  int source_first = 0;  ///< With `source_count`, the source pixels that any run reads.
   int source_count = 0;
   int length = 0;
   std::vector<int> starts;  ///< Counted from `source_first`.
@@ -34,7 +34,7 @@ class Resampler {
   }
   /// `pixels` starts at the corner of `source()`. The output is dense.
   void run(PixelView pixels, int channels, std::uint8_t* output) const;
-  /// The same for floats, which are not rounded.
+  /// Resizes floats in the same way, but without rounding.
   void run(PixelView pixels, int channels, float* output) const;
 
  private:
