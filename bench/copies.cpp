@@ -70,23 +70,23 @@ void check_sums(const std::vector<Staged>& ranks, std::int64_t count) {
 /// Counts the bytes that each rank of a ring sends, so that the rate compares with a link's.
 Measurement measure_all_reduce(Target& target, const Devices& devices, std::int64_t bytes) {
   const std::int64_t count = bytes / size_of(DType::float32);
-  std::vector<core::Device*> group;
+  std::vector<core::Device*> members;
   std::vector<Staged> ranks;
   std::vector<core::Collective::Part> parts;
   std::vector<std::unique_ptr<core::Event>> ends;
   for (const std::shared_ptr<core::Device>& device : devices.entries()) {
     const Staged& rank = ranks.emplace_back(*device, bytes, core::StreamRole::communication);
     float* values = rank.host<float>();
-    const std::int64_t number = std::ssize(group);
+    const std::int64_t number = std::ssize(members);
     for (std::int64_t i = 0; i < count; ++i) {
       values[i] = summand(i, number);
     }
     rank.upload();
-    group.push_back(device.get());
+    members.push_back(device.get());
     parts.push_back({&rank.stream(), reinterpret_cast<float*>(rank.data())});
     ends.push_back(device->create_event(core::EventKind::ordering));
   }
-  const std::unique_ptr<core::Collective> collective = group.front()->create_collective(group);
+  const std::unique_ptr<core::Collective> collective = members.front()->create_collective(members);
   const auto reduce = [&] {
     collective->run(core::Exchange::all_reduce, parts, count);
     for (std::size_t rank = 1; rank < ranks.size(); ++rank) {  // It ends when the last rank does.

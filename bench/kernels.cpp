@@ -23,9 +23,9 @@ struct Kernel {
   std::map<std::string, int> passes;
 };
 
-std::int64_t bytes_moved(const Kernel& kernel, const checks::Job& job) {
+std::int64_t bytes_moved(const Kernel& kernel, const checks::Call& call) {
   std::int64_t bytes = 0;
-  for (const auto& [name, buffer] : job.buffers) {
+  for (const auto& [name, buffer] : call.buffers) {
     const int usual = buffer.role == checks::Role::updated ? 2 : 1;
     const int passes = kernel.passes.contains(name) ? kernel.passes.at(name) : usual;
     bytes += passes * std::ssize(buffer.values) * size_of(buffer.dtype);
@@ -35,9 +35,9 @@ std::int64_t bytes_moved(const Kernel& kernel, const checks::Job& job) {
 
 Measurement measure_kernel(Target& target, const Kernel& kernel) {
   const double ceiling = target.large_copy().rate();
-  const checks::Job job = checks::make_job(kernel.entry, target.precision());
-  return {time_primitive(target, kernel.entry, job), Unit::bytes,
-          static_cast<double>(bytes_moved(kernel, job)), ceiling};
+  const checks::Call call = checks::make_call(kernel.entry, target.precision());
+  return {time_primitive(target, kernel.entry, call), Unit::bytes,
+          static_cast<double>(bytes_moved(kernel, call)), ceiling};
 }
 
 /// Builds the list at the target's sizes.
@@ -50,7 +50,7 @@ class Catalogue {
     add_batch_norm(image(7, 2048), true);
     const ImageShape wide = image(56, 256);
     add("batch_norm_relu_evaluate", wide,
-        checks::NormForwardCase{wide.pixels(), wide.channels, core::Mode::evaluate, true});
+        checks::NormForwardCase{wide.pixels(), wide.channels, Mode::evaluate, true});
     add_pooling("max_pool", {image(112, 64), {3, 3, 2, 2, 1, 1}}, true);
     const ImageShape last = image(7, 2048);
     const auto side = static_cast<int>(last.height);
@@ -74,7 +74,7 @@ class Catalogue {
 
   void add_batch_norm(const ImageShape& x, bool residual) {
     const std::string name = residual ? "batch_norm_add_relu" : "batch_norm_relu";
-    add(name, x, checks::NormForwardCase{x.pixels(), x.channels, core::Mode::train, true, residual},
+    add(name, x, checks::NormForwardCase{x.pixels(), x.channels, Mode::train, true, residual},
         {{"x", 2}});
     add(name + "_backward", x,
         checks::NormBackwardCase{x.pixels(), x.channels, true, residual, residual},

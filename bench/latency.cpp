@@ -5,7 +5,7 @@
 
 #include "bench/copies.hpp"
 #include "bench/families.hpp"
-#include "check/selftest/rig.hpp"
+#include "check/selftest/runner.hpp"
 #include "support/statistics.hpp"
 #include "support/text.hpp"
 
@@ -19,35 +19,35 @@ constexpr std::int64_t kLaunchElements = 64;
 constexpr int kHops = 16;
 
 /// Each kernel adds one to the result of the one before.
-checks::Job counting_job(Precision precision) {
-  checks::Job job{.precision = precision, .detail = "a chain of additions"};
-  job.set("one", checks::Role::input, job.activation(), checks::Values(kLaunchElements, 1));
-  job.set("even", checks::Role::updated, job.activation(), checks::Values(kLaunchElements));
-  job.output("odd", kLaunchElements);
-  job.launch = [](core::Ops& ops, const checks::Addresses& at) {
-    void* const counts[] = {at.get("even"), at.get("odd")};
-    const void* const one = at.get("one");
+checks::Call counting_call(Precision precision) {
+  checks::Call call{.precision = precision, .detail = "a chain of additions"};
+  call.set("one", checks::Role::input, call.activation(), checks::Values(kLaunchElements, 1));
+  call.set("even", checks::Role::updated, call.activation(), checks::Values(kLaunchElements));
+  call.output("odd", kLaunchElements);
+  call.launch = [](core::Ops& ops, const checks::Addresses& at) {
+    void* const counts[] = {at("even"), at("odd")};
+    const void* const one = at("one");
     for (int launch = 0; launch < kLaunches; ++launch) {
-      ops.add(kLaunchElements, {counts[launch % 2], one}, false, counts[1 - launch % 2]);
+      ops.run(core::Add{kLaunchElements, {counts[launch % 2], one}, false, counts[1 - launch % 2]});
     }
   };
-  return job;
+  return call;
 }
 
 Measurement measure_launches(Target& target, bool in_graph) {
-  const checks::Job job = counting_job(target.precision());
-  checks::Rig rig(target.device(), target.precision());
-  if (rig.run(job, {.graph = in_graph}).at("even").values !=
+  const checks::Call call = counting_call(target.precision());
+  checks::Runner runner(target.device(), target.precision());
+  if (runner.run(call, {.graph = in_graph}).at("even").values !=
       checks::Values(kLaunchElements, kLaunches)) {
     support::fail<DeviceError>("the result is wrong: the kernels did not count to {}", kLaunches);
   }
-  const std::function<void()> launch = [&] { rig.repeat(job); };
-  const std::unique_ptr<core::Graph> graph = in_graph ? rig.stream().capture(launch) : nullptr;
+  const std::function<void()> launch = [&] { runner.repeat(call); };
+  const std::unique_ptr<core::Graph> graph = in_graph ? runner.stream().capture(launch) : nullptr;
   std::vector<double> on_host;
   const auto enqueue = [&] {
-    on_host.push_back(host_seconds([&] { graph ? rig.stream().launch(*graph) : launch(); }));
+    on_host.push_back(host_seconds([&] { graph ? runner.stream().launch(*graph) : launch(); }));
   };
-  Measurement measured{target.time(rig.stream(), enqueue, Start::idle), Unit::items, kLaunches};
+  Measurement measured{target.time(runner.stream(), enqueue, Start::idle), Unit::items, kLaunches};
   measured.more["host us each"] = 1e6 * support::median(on_host) / kLaunches;
   return measured;
 }

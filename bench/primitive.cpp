@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "backend/reference.hpp"
-#include "check/selftest/rig.hpp"
+#include "check/selftest/runner.hpp"
 #include "support/text.hpp"
 
 namespace millrace::bench {
@@ -54,26 +54,26 @@ checks::Values mix_channels(const checks::Values& values, std::int64_t channels,
 /// The reference would take minutes over all channels. A product is linear, so a mix of the
 /// result's channels must equal the product with the same mix of its second factor's. That covers
 /// every element at the cost of one channel (Freivalds' check).
-void check_product(checks::ConvCase entry, const checks::Job& job, const checks::Buffer& result) {
+void check_product(checks::ConvCase entry, const checks::Call& call, const checks::Buffer& result) {
   core::ConvShape& shape = entry.shape;
   const double terms = product_flops(entry) / 2 / static_cast<double>(result.values.size());
   const std::int64_t filter = shape.weight_elements() / shape.out_channels;
   const std::int64_t channels = std::exchange(
-      entry.pass == core::ConvPass::input_gradient ? shape.input.channels : shape.out_channels, 1);
-  const std::int64_t factor_inner = entry.pass == core::ConvPass::forward ? filter : 1;
-  const std::int64_t result_inner = entry.pass == core::ConvPass::weight_gradient ? filter : 1;
+      entry.pass == core::PassKind::input_gradient ? shape.input.channels : shape.out_channels, 1);
+  const std::int64_t factor_inner = entry.pass == core::PassKind::forward ? filter : 1;
+  const std::int64_t result_inner = entry.pass == core::PassKind::weight_gradient ? filter : 1;
 
-  checks::Job narrow;
-  narrow.buffers["first"] = job.buffers.at("first");
-  narrow.buffers["second"].values = mix_channels(job.values("second"), channels, factor_inner);
-  narrow.buffers["result"].values = mix_channels(job.values("result"), channels, result_inner);
+  checks::Call narrow;
+  narrow.buffers["first"] = call.buffers.at("first");
+  narrow.buffers["second"].values = mix_channels(call.values("second"), channels, factor_inner);
+  narrow.buffers["result"].values = mix_channels(call.values("result"), channels, result_inner);
   const checks::Values expected = test::reference(entry, narrow).at("result");
   checks::Values errors = mix_channels(result.values, channels, result_inner);
   std::transform(errors.begin(), errors.end(), expected.begin(), errors.begin(), std::minus());
 
-  // The job's tolerance is for short sums, and leaves out the rounding of a bfloat16 result.
+  // The call's tolerance is for short sums, and leaves out the rounding of a bfloat16 result.
   const double tolerance =
-      job.tolerance + std::sqrt(terms) * 0x1p-24 + (result.dtype == DType::bfloat16 ? 0x1p-8 : 0);
+      call.tolerance + std::sqrt(terms) * 0x1p-24 + (result.dtype == DType::bfloat16 ? 0x1p-8 : 0);
   // Mixing keeps the norm of the errors on average. A few mixed values can exceed it by chance.
   const double chance = 1 + 2 / std::sqrt(static_cast<double>(errors.size()));
   require_within("result", norm_of(errors) / norm_of(result.values), tolerance * chance);
@@ -81,26 +81,25 @@ void check_product(checks::ConvCase entry, const checks::Job& job, const checks:
 
 }  // namespace
 
-void check_outputs(const checks::Case& entry, const checks::Job& job,
+void check_outputs(const checks::Case& entry, const checks::Call& call,
                    const checks::Buffers& outputs) {
   if (const std::optional<checks::ConvCase> product = as_convolution(entry)) {
-    check_product(*product, job, outputs.at("result"));
+    check_product(*product, call, outputs.at("result"));
     return;
   }
-  for (const auto& [name, expected] : test::reference(entry, job)) {
-    require_within(name, checks::error_beyond_rounding(outputs.at(name), expected), job.tolerance);
+  for (const auto& [name, expected] : test::reference(entry, call)) {
+    require_within(name, checks::error_beyond_rounding(outputs.at(name), expected), call.tolerance);
   }
 }
 
 std::vector<double> time_primitive(Target& target, const checks::Case& entry,
-                                   const checks::Job& job, std::int64_t workspace_bytes) {
-  checks::Rig rig(target.device(), target.precision(), checks::Rig::arena_for(job),
-                  workspace_bytes);
-  check_outputs(entry, job, rig.run(job));
-  const auto launch = [&] { rig.repeat(job); };
+                                   const checks::Call& call, std::int64_t workspace_bytes) {
+  checks::Runner runner(target.device(), target.precision(), workspace_bytes);
+  check_outputs(entry, call, runner.run(call));
+  const auto launch = [&] { runner.repeat(call); };
   const std::unique_ptr<core::Graph> graph =
-      target.device().traits().graphs ? rig.stream().capture(launch) : nullptr;
-  return target.time(rig.stream(), [&] { graph ? rig.stream().launch(*graph) : launch(); });
+      target.device().traits().graphs ? runner.stream().capture(launch) : nullptr;
+  return target.time(runner.stream(), [&] { graph ? runner.stream().launch(*graph) : launch(); });
 }
 
 double product_flops(const checks::Case& entry) {

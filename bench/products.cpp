@@ -13,10 +13,10 @@
 namespace millrace::bench {
 namespace {
 
-constexpr std::pair<core::ConvPass, const char*> kPasses[] = {
-    {core::ConvPass::forward, "forward"},
-    {core::ConvPass::input_gradient, "input_gradient"},
-    {core::ConvPass::weight_gradient, "weight_gradient"}};
+constexpr std::pair<core::PassKind, const char*> kPasses[] = {
+    {core::PassKind::forward, "forward"},
+    {core::PassKind::input_gradient, "input_gradient"},
+    {core::PassKind::weight_gradient, "weight_gradient"}};
 
 struct Convolution {
   core::ConvShape shape;
@@ -68,8 +68,8 @@ void add_product(Target& target, const char* family, const std::string& name,
                  const checks::Case& entry, int layers) {
   target.add(family, name, [&target, entry, layers] {
     const double ceiling = target.large_gemm().rate();
-    const checks::Job job = checks::make_job(entry, target.precision());
-    return Measurement{time_primitive(target, entry, job, planned_workspace(target)),
+    const checks::Call call = checks::make_call(entry, target.precision());
+    return Measurement{time_primitive(target, entry, call, planned_workspace(target)),
                        Unit::flops,
                        product_flops(entry),
                        ceiling,
@@ -83,7 +83,7 @@ void add_products(Target& target) {
   const std::vector<Convolution> convolutions = resnet50_convolutions(target);
   for (const auto& [shape, layers] : convolutions) {
     for (const auto& [pass, pass_name] : kPasses) {
-      if (pass == core::ConvPass::input_gradient && shape == convolutions.front().shape) {
+      if (pass == core::PassKind::input_gradient && shape == convolutions.front().shape) {
         continue;  // Images need no gradient.
       }
       add_product(target, "conv",

@@ -101,7 +101,7 @@ const Measurement& Target::large_gemm() {
   if (!large_gemm_) {
     const std::int64_t side = choose(32, 2048, 4096);
     const checks::Case entry = checks::LinearCase{{side, side, side}};
-    large_gemm_ = as_ceiling({time_primitive(*this, entry, checks::make_job(entry, precision_)),
+    large_gemm_ = as_ceiling({time_primitive(*this, entry, checks::make_call(entry, precision_)),
                               Unit::flops, product_flops(entry)});
   }
   return *large_gemm_;

@@ -9,11 +9,11 @@
 
 namespace millrace {
 
-/// One thing that was checked on one device, or on a group of them.
+/// One thing that was checked on one device, or on several together.
 struct SelftestRow {
   std::string check{};   ///< A primitive's name, "graph_replay", "peer_copy" or "all_reduce".
-  std::string device{};  ///< "cuda:0"; "cuda:0>cuda:1" for a link; "cuda:0,cuda:1" for a group.
-  std::optional<Precision> precision{};  ///< None for links and groups.
+  std::string device{};  ///< "cuda:0"; "cuda:0>cuda:1" for a link; "cuda:0,cuda:1" for a sum.
+  std::optional<Precision> precision{};  ///< None for links and sums.
   /// The relative error of the case that came nearest to its tolerance, not counting one rounding
   /// to bfloat16. Infinite if the check gave no result, or if one that must be exact was not.
   double error = 0;

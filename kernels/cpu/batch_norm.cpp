@@ -90,7 +90,7 @@ Normaliser prepare_forward(const Context& context, const core::BatchNormForward&
                            const Strip& strip) {
   const Index first = strip.channels.begin;
   const auto invert = [&](double variance) { return 1 / std::sqrt(variance + args.epsilon); };
-  if (args.mode == core::Mode::evaluate) {
+  if (args.mode == Mode::evaluate) {
     const Lanes<float> inverse =
         strip.spread([&](Index c) { return invert(args.running_variance[first + c]); });
     return make_normaliser(strip, args.running_mean + first, inverse.data(), args.scale + first,
@@ -101,7 +101,7 @@ Normaliser prepare_forward(const Context& context, const core::BatchNormForward&
     args.mean[first + c] = static_cast<float>(moments.mean[c]);
     args.inverse_deviation[first + c] = static_cast<float>(invert(moments.variance[c]));
   }
-  if (args.mode == core::Mode::train) {
+  if (args.mode == Mode::train) {
     update_running(args, strip, moments);
   }
   return make_normaliser(strip, args.mean + first, args.inverse_deviation + first,
@@ -185,7 +185,7 @@ void backward_strip(const Context& context, core::BatchNormBackward args, const 
 
 }  // namespace
 
-void batch_norm_forward(const Context& context, const core::BatchNormForward& args) {
+void run(const Context& context, const core::BatchNormForward& args) {
   const auto* x = static_cast<const float*>(args.x);
   const auto* residual = static_cast<const float*>(args.residual);
   auto* y = static_cast<float*>(args.y);
@@ -203,7 +203,7 @@ void batch_norm_forward(const Context& context, const core::BatchNormForward& ar
   });
 }
 
-void batch_norm_backward(const Context& context, const core::BatchNormBackward& args) {
+void run(const Context& context, const core::BatchNormBackward& args) {
   for_each_strip(args.positions, args.channels,
                  [&](const Strip& strip) { backward_strip(context, args, strip); });
 }

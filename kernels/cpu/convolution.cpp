@@ -1,6 +1,9 @@
 #include "kernels/cpu/convolution.hpp"
 
+#include <array>
+
 namespace millrace::cpu {
+namespace {
 
 void conv_forward(const Context& context, const core::ConvShape& shape, const float* x,
                   const float* w, float* y) {
@@ -31,6 +34,15 @@ void conv_weight_gradient(const Context& context, const core::ConvShape& shape, 
   } else {
     im2col::weight_gradient(context, shape, x, dy, dw);
   }
+}
+
+}  // namespace
+
+void run(const Context& context, const core::Convolution& args) {
+  constexpr std::array kPasses{conv_forward, conv_input_gradient, conv_weight_gradient};
+  kPasses[static_cast<std::size_t>(args.pass)](
+      context, args.shape, static_cast<const float*>(args.first),
+      static_cast<const float*>(args.second), static_cast<float*>(args.result));
 }
 
 }  // namespace millrace::cpu

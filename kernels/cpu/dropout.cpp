@@ -3,7 +3,7 @@
 
 namespace millrace::cpu {
 
-void dropout_forward(const Context& context, const core::DropoutForward& args) {
+void run(const Context& context, const core::DropoutForward& args) {
   const auto* x = static_cast<const float*>(args.x);
   auto* y = static_cast<float*>(args.y);
   const core::RandomKey key = *args.key;
@@ -23,10 +23,12 @@ void dropout_forward(const Context& context, const core::DropoutForward& args) {
   });
 }
 
-void dropout_backward(const Context& context, Index count, float probability, const float* dy,
-                      const std::uint8_t* mask, float* dx) {
-  const float scale = 1 / (1 - probability);
-  parallel_for(context, count, 1, [=](Range range) {
+void run(const Context& context, const core::DropoutBackward& args) {
+  const auto* dy = static_cast<const float*>(args.dy);
+  const std::uint8_t* mask = args.mask;
+  auto* dx = static_cast<float*>(args.dx);
+  const float scale = 1 / (1 - args.probability);
+  parallel_for(context, args.count, 1, [=](Range range) {
 #pragma omp simd
     for (Index i = range.begin; i < range.end; ++i) {
       dx[i] = dy[i] * (mask[i] != 0 ? scale : 0);

@@ -2,18 +2,22 @@
 
 namespace millrace::cpu {
 
-void add_bias(const Context& context, Index positions, Index channels, const float* bias,
-              float* y) {
-  for_each_strip(positions, channels, [&](const Strip& strip) {
+void run(const Context& context, const core::AddBias& args) {
+  const Index channels = args.channels;
+  const float* bias = args.bias;
+  auto* y = static_cast<float*>(args.y);
+  for_each_strip(args.positions, channels, [&](const Strip& strip) {
     const Lanes<float> lanes =
         strip.spread([&](Index c) { return bias[strip.channels.begin + c]; });
     for_each_element(context, strip, [y, &lanes](Index i, Index lane) { y[i] += lanes[lane]; });
   });
 }
 
-void bias_gradient(const Context& context, Index positions, Index channels, const float* dy,
-                   float* dbias) {
-  for_each_strip(positions, channels, [&](const Strip& strip) {
+void run(const Context& context, const core::BiasGradient& args) {
+  const Index channels = args.channels;
+  const auto* dy = static_cast<const float*>(args.dy);
+  float* dbias = args.dbias;
+  for_each_strip(args.positions, channels, [&](const Strip& strip) {
     const ChannelSums& sums =
         sum_channels(context, strip, [dy](Index i, Index) { return Pair{dy[i]}; });
     for (Index c = 0; c < strip.width(); ++c) {
@@ -22,10 +26,12 @@ void bias_gradient(const Context& context, Index positions, Index channels, cons
   });
 }
 
-void add(const Context& context, Index count, core::Terms x, bool relu, float* y) {
+void run(const Context& context, const core::Add& args) {
+  const core::Terms x = args.x;
+  auto* y = static_cast<float*>(args.y);
   with_terms(x, [&](auto term) {
-    with_flag(relu, [&](auto rectified) {
-      parallel_for(context, count, 1, [=](Range range) {
+    with_flag(args.relu, [&](auto rectified) {
+      parallel_for(context, args.count, 1, [=](Range range) {
 #pragma omp simd
         for (Index i = range.begin; i < range.end; ++i) {
           y[i] = rectified ? rectify(term(i)) : term(i);
@@ -35,9 +41,12 @@ void add(const Context& context, Index count, core::Terms x, bool relu, float* y
   });
 }
 
-void relu_backward(const Context& context, Index count, core::Terms dy, const float* y, float* dx) {
+void run(const Context& context, const core::ReluBackward& args) {
+  const core::Terms dy = args.dy;
+  const auto* y = static_cast<const float*>(args.y);
+  auto* dx = static_cast<float*>(args.dx);
   with_terms(dy, [&](auto term) {
-    parallel_for(context, count, 1, [=](Range range) {
+    parallel_for(context, args.count, 1, [=](Range range) {
 #pragma omp simd
       for (Index i = range.begin; i < range.end; ++i) {
         const float gradient = term(i);

@@ -35,7 +35,7 @@ void convert_elements(const Context& context, const core::InputConversion& args)
 
 }  // namespace
 
-void convert_input(const Context& context, const core::InputConversion& args) {
+void run(const Context& context, const core::InputConversion& args) {
   if (args.dtype == DType::uint8) {
     convert_elements<std::uint8_t>(context, args);
   } else {
@@ -43,12 +43,15 @@ void convert_input(const Context& context, const core::InputConversion& args) {
   }
 }
 
-void transpose(const Context& context, Index rows, Index outer, Index inner, const float* x,
-               float* y) {
+void run(const Context& context, const core::Transpose& args) {
+  const Index outer = args.outer;
+  const Index inner = args.inner;
+  const auto* x = static_cast<const float*>(args.x);
+  auto* y = static_cast<float*>(args.y);
   // A band of this many source lines fills whole cache lines of the result.
   constexpr Index kBand = 16;
   const Index bands = divide_up(outer, kBand);
-  parallel_for(context, rows * bands, kBand * inner, [=](Range range) {
+  parallel_for(context, args.rows * bands, kBand * inner, [=](Range range) {
     for (Index band = range.begin; band < range.end; ++band) {
       const Index base = band / bands * outer * inner;
       const Index first = band % bands * kBand;
@@ -58,7 +61,7 @@ void transpose(const Context& context, Index rows, Index outer, Index inner, con
   });
 }
 
-void copy_columns(const Context& context, const core::ColumnCopy& args) {
+void run(const Context& context, const core::ColumnCopy& args) {
   const float* source = static_cast<const float*>(args.source) + args.source_offset;
   float* destination = static_cast<float*>(args.destination) + args.destination_offset;
   parallel_for(context, args.positions, args.columns, [=](Range range) {
@@ -69,8 +72,10 @@ void copy_columns(const Context& context, const core::ColumnCopy& args) {
   });
 }
 
-void upsample_forward(const Context& context, const core::UpsampleShape& shape, const float* x,
-                      float* y) {
+void run(const Context& context, const core::UpsampleForward& args) {
+  const core::UpsampleShape& shape = args.shape;
+  const auto* x = static_cast<const float*>(args.x);
+  auto* y = static_cast<float*>(args.y);
   const core::ImageShape in = shape.input;
   const Index line_elements = in.width * shape.factor_width * in.channels;
   parallel_for(context, in.rows * in.height, line_elements * shape.factor_height, [=](Range lines) {
@@ -89,8 +94,10 @@ void upsample_forward(const Context& context, const core::UpsampleShape& shape, 
   });
 }
 
-void upsample_backward(const Context& context, const core::UpsampleShape& shape, const float* dy,
-                       float* dx) {
+void run(const Context& context, const core::UpsampleBackward& args) {
+  const core::UpsampleShape& shape = args.shape;
+  const auto* dy = static_cast<const float*>(args.dy);
+  auto* dx = static_cast<float*>(args.dx);
   const core::ImageShape in = shape.input;
   const Index line_elements = in.width * shape.factor_width * in.channels;
   parallel_for(context, in.rows * in.height, line_elements * shape.factor_height, [=](Range lines) {

@@ -15,7 +15,7 @@ struct Prediction {
 
 /// Scores each row by the mean over its positions of loss(Prediction).
 template <typename Loss>
-void score_rows(const Context& context, const core::LossPass& args, Loss loss) {
+void score_rows(const Context& context, const core::LossOperands& args, Loss loss) {
   const auto* values = static_cast<const float*>(args.prediction);
   auto* gradient = static_cast<float*>(args.gradient);
   parallel_for(context, args.rows, args.positions * args.outputs, [=](Range rows) {
@@ -39,7 +39,7 @@ void score_rows(const Context& context, const core::LossPass& args, Loss loss) {
 
 }  // namespace
 
-void cross_entropy(const Context& context, const core::LossPass& args) {
+void run(const Context& context, const core::CrossEntropy& args) {
   const double weight = args.weight / static_cast<double>(args.positions);
   score_rows(context, args, [=](const Prediction& prediction) {
     const Index label = args.labels[prediction.position];
@@ -63,7 +63,7 @@ void cross_entropy(const Context& context, const core::LossPass& args) {
   });
 }
 
-void mse(const Context& context, const core::LossPass& args) {
+void run(const Context& context, const core::MeanSquaredError& args) {
   const auto outputs = static_cast<double>(args.outputs);
   const auto factor =
       static_cast<float>(2.0 * args.weight / (static_cast<double>(args.positions) * outputs));

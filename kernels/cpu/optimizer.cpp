@@ -101,20 +101,24 @@ double sum_of_squares(const float* values, Index count) {
 
 }  // namespace
 
-void slice_squares(const Context& context, Index slice_count, const core::ParameterSlice* slices,
-                   const float* gradients, double* sums) {
-  parallel_for(context, slice_count, core::kSliceElements, [=](Range range) {
+void run(const Context& context, const core::SliceSquares& args) {
+  const core::ParameterSlice* slices = args.slices;
+  const float* gradients = args.gradients;
+  double* sums = args.sums;
+  parallel_for(context, args.slice_count, core::kSliceElements, [=](Range range) {
     for (Index i = range.begin; i < range.end; ++i) {
       sums[i] = sum_of_squares(gradients + slices[i].offset, slices[i].count);
     }
   });
 }
 
-void sum(const Context& /*context*/, Index count, const double* values, double* total) {
-  *total = std::accumulate(values, values + count, 0.0);
+void run(const Context& /*context*/, const core::Sum& args) {
+  const double* values = args.values;
+  double* total = args.total;
+  *total = std::accumulate(values, values + args.count, 0.0);
 }
 
-void update(const Context& context, const core::Update& args) {
+void run(const Context& context, const core::Update& args) {
   if (args.kind == core::OptimizerKind::sgd) {
     update_sgd(context, args);
   } else {

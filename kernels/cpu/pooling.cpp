@@ -173,8 +173,11 @@ void pool_mean(const core::PoolShape& shape, const Footprint& at, Index channel,
 
 }  // namespace
 
-void max_pool_forward(const Context& context, const core::PoolShape& shape, const float* x,
-                      float* y, std::uint8_t* winners) {
+void run(const Context& context, const core::MaxPoolForward& args) {
+  const core::PoolShape& shape = args.shape;
+  const auto* x = static_cast<const float*>(args.x);
+  auto* y = static_cast<float*>(args.y);
+  std::uint8_t* winners = args.winners;
   const auto pool_pixel = [=](Index pixel, const Footprint& at) {
     const auto winners_at = [&](Index c) {
       return winners == nullptr ? nullptr : winners + pixel + c;
@@ -202,18 +205,22 @@ void max_pool_forward(const Context& context, const core::PoolShape& shape, cons
   });
 }
 
-void max_pool_backward(const Context& context, const core::PoolShape& shape, core::Terms dy,
-                       const std::uint8_t* winners, float* dx) {
+void run(const Context& context, const core::MaxPoolBackward& args) {
+  const core::Terms dy = args.dy;
+  const std::uint8_t* winners = args.winners;
+  auto* dx = static_cast<float*>(args.dx);
   with_terms(dy, [&](auto term) {
-    spread_gradient(context, shape, dx, [=](Index i, int tap) {
+    spread_gradient(context, args.shape, dx, [=](Index i, int tap) {
       const float gradient = term(i);
       return winners[i] == tap ? gradient : 0;
     });
   });
 }
 
-void average_pool_forward(const Context& context, const core::PoolShape& shape, const float* x,
-                          float* y) {
+void run(const Context& context, const core::AveragePoolForward& args) {
+  const core::PoolShape& shape = args.shape;
+  const auto* x = static_cast<const float*>(args.x);
+  auto* y = static_cast<float*>(args.y);
   for_each_window(context, shape, [=](Index pixel, const Footprint& at) {
     for_each_block(shape.input.channels, [&](Index first, auto width) {
       pool_mean<width()>(shape, at, first, x, y + pixel + first);
@@ -221,8 +228,10 @@ void average_pool_forward(const Context& context, const core::PoolShape& shape, 
   });
 }
 
-void average_pool_backward(const Context& context, const core::PoolShape& shape, core::Terms dy,
-                           float* dx) {
+void run(const Context& context, const core::AveragePoolBackward& args) {
+  const core::PoolShape& shape = args.shape;
+  const core::Terms dy = args.dy;
+  auto* dx = static_cast<float*>(args.dx);
   const auto share = static_cast<float>(1.0 / shape.window.height / shape.window.width);
   with_terms(dy, [&](auto term) {
     spread_gradient(context, shape, dx, [=](Index i, int) { return term(i) * share; });

@@ -63,16 +63,15 @@ struct Accumulate {
 
 }  // namespace
 
-cudaError_t add(const Queue& queue, std::int64_t count, core::Terms x, bool relu, void* y) {
+cudaError_t run(const Queue& queue, const core::Add& args) {
   return with_wide_pack(queue, [&]<typename P>(P) {
-    return launch_elementwise<P>(queue, count, AddTerms{x, relu, y});
+    return launch_elementwise<P>(queue, args.count, AddTerms{args.x, args.relu, args.y});
   });
 }
 
-cudaError_t relu_backward(const Queue& queue, std::int64_t count, core::Terms dy, const void* y,
-                          void* dx) {
+cudaError_t run(const Queue& queue, const core::ReluBackward& args) {
   return with_wide_pack(queue, [&]<typename P>(P) {
-    return launch_elementwise<P>(queue, count, ReluGradient{dy, y, dx});
+    return launch_elementwise<P>(queue, args.count, ReluGradient{args.dy, args.y, args.dx});
   });
 }
 

@@ -113,28 +113,29 @@ cudaError_t launch_global_pool(const Queue& queue, Kernel kernel, const core::Im
 
 }  // namespace
 
-cudaError_t average_pool_forward(const Queue& queue, const core::PoolShape& shape, const void* x,
-                                 void* y) {
-  if (!Image::holds(shape.input)) {
+cudaError_t run(const Queue& queue, const core::AveragePoolForward& args) {
+  if (!Image::holds(args.shape.input)) {
     return cudaErrorInvalidValue;
   }
-  return with_pack(queue, shape.input.channels, [&]<typename P>(P) {
-    if (is_global(shape)) {
-      return launch_global_pool<P>(queue, global_pool_forward_kernel<P>, shape.input, x, y);
+  return with_pack(queue, args.shape.input.channels, [&]<typename P>(P) {
+    if (is_global(args.shape)) {
+      return launch_global_pool<P>(queue, global_pool_forward_kernel<P>, args.shape.input, args.x,
+                                   args.y);
     }
-    return launch_over_pixels<P>(queue, average_pool_forward_kernel<P>, shape.output(),
-                                 Image::of(shape.input), shape.window, x, y);
+    return launch_over_pixels<P>(queue, average_pool_forward_kernel<P>, args.shape.output(),
+                                 Image::of(args.shape.input), args.shape.window, args.x, args.y);
   });
 }
 
-cudaError_t average_pool_backward(const Queue& queue, const core::PoolShape& shape, core::Terms dy,
-                                  void* dx) {
-  return with_pack(queue, shape.input.channels, [&]<typename P>(P) {
-    if (is_global(shape)) {
-      return launch_global_pool<P>(queue, global_pool_backward_kernel<P>, shape.input, dy, dx);
+cudaError_t run(const Queue& queue, const core::AveragePoolBackward& args) {
+  return with_pack(queue, args.shape.input.channels, [&]<typename P>(P) {
+    if (is_global(args.shape)) {
+      return launch_global_pool<P>(queue, global_pool_backward_kernel<P>, args.shape.input, args.dy,
+                                   args.dx);
     }
-    return launch_over_pixels<P>(queue, average_pool_backward_kernel<P>, shape.input,
-                                 Image::of(shape.output()), shape.window, dy, dx);
+    return launch_over_pixels<P>(queue, average_pool_backward_kernel<P>, args.shape.input,
+                                 Image::of(args.shape.output()), args.shape.window, args.dy,
+                                 args.dx);
   });
 }
 

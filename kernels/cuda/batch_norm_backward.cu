@@ -166,7 +166,7 @@ cudaError_t differentiate_span(const Queue& queue, const Columns& columns,
 
 }  // namespace
 
-cudaError_t batch_norm_backward(const Queue& queue, const core::BatchNormBackward& args) {
+cudaError_t run(const Queue& queue, const core::BatchNormBackward& args) {
   return with_pack(queue, args.channels, [&]<typename P>(P) {
     return for_each_span<P>(queue, args.positions, args.channels, [&](const Columns& columns) {
       return differentiate_span<P>(queue, columns, args);

@@ -80,7 +80,7 @@ struct FinishStatistics {
     store_global(args.mean + channel, mean);
     store_global(args.inverse_deviation + channel,
                  1.0F / sqrtf(total.squares / count + args.epsilon));
-    if (args.mode == core::Mode::train) {
+    if (args.mode == Mode::train) {
       blend(args.running_mean + channel, mean);
       blend(args.running_variance + channel, total.squares / fmaxf(count - 1.0F, 1.0F));
     }
@@ -93,7 +93,7 @@ struct FinishStatistics {
 };
 
 __device__ Normaliser forward_normaliser(const core::BatchNormForward& args, std::int64_t channel) {
-  const bool running = args.mode == core::Mode::evaluate;
+  const bool running = args.mode == Mode::evaluate;
   const float inverse_deviation =
       running ? 1.0F / sqrtf(load_global(args.running_variance + channel) + args.epsilon)
               : load_global(args.inverse_deviation + channel);
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
 template <typename P>
 cudaError_t normalise_span(const Queue& queue, const Columns& columns,
                            const core::BatchNormForward& args) {
-  if (args.mode != core::Mode::evaluate) {
+  if (args.mode != Mode::evaluate) {
     cudaError_t status = launch(batch_norm_statistics_kernel<P>, columns.grid(), kBlockThreads,
                                 queue.stream, columns, args.x, partials_in<Moments>(queue));
     if (status == cudaSuccess) {
@@ -144,7 +144,7 @@ cudaError_t normalise_span(const Queue& queue, const Columns& columns,
 
 }  // namespace
 
-cudaError_t batch_norm_forward(const Queue& queue, const core::BatchNormForward& args) {
+cudaError_t run(const Queue& queue, const core::BatchNormForward& args) {
   return with_pack(queue, args.channels, [&]<typename P>(P) {
     return for_each_span<P>(queue, args.positions, args.channels, [&](const Columns& columns) {
       return normalise_span<P>(queue, columns, args);

@@ -48,25 +48,24 @@ struct AddToBiasGradient {
 
 }  // namespace
 
-cudaError_t add_bias(const Queue& queue, std::int64_t positions, std::int64_t channels,
-                     const float* bias, void* y) {
-  return with_pack(queue, channels, [&]<typename P>(P) {
-    return for_each_span<P>(queue, positions, channels, [&](const Columns& columns) {
-      return launch(add_bias_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns, bias,
-                    y);
+cudaError_t run(const Queue& queue, const core::AddBias& args) {
+  return with_pack(queue, args.channels, [&]<typename P>(P) {
+    return for_each_span<P>(queue, args.positions, args.channels, [&](const Columns& columns) {
+      return launch(add_bias_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns,
+                    args.bias, args.y);
     });
   });
 }
 
-cudaError_t bias_gradient(const Queue& queue, std::int64_t positions, std::int64_t channels,
-                          const void* dy, float* dbias) {
-  return with_pack(queue, channels, [&]<typename P>(P) {
-    return for_each_span<P>(queue, positions, channels, [&](const Columns& columns) {
-      const cudaError_t status = launch(bias_gradient_kernel<P>, columns.grid(), kBlockThreads,
-                                        queue.stream, columns, dy, partials_in<Sum<float>>(queue));
+cudaError_t run(const Queue& queue, const core::BiasGradient& args) {
+  return with_pack(queue, args.channels, [&]<typename P>(P) {
+    return for_each_span<P>(queue, args.positions, args.channels, [&](const Columns& columns) {
+      const cudaError_t status =
+          launch(bias_gradient_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns,
+                 args.dy, partials_in<Sum<float>>(queue));
       return status != cudaSuccess
                  ? status
-                 : finish_columns<Sum<float>>(queue, columns, AddToBiasGradient{dbias});
+                 : finish_columns<Sum<float>>(queue, columns, AddToBiasGradient{args.dbias});
     });
   });
 }

@@ -91,7 +91,7 @@ cudaError_t convert_from(const Queue& queue, const core::InputConversion& args) 
 
 }  // namespace
 
-cudaError_t convert_input(const Queue& queue, const core::InputConversion& args) {
+cudaError_t run(const Queue& queue, const core::InputConversion& args) {
   return args.dtype == DType::uint8 ? convert_from<std::uint8_t>(queue, args)
                                     : convert_from<float>(queue, args);
 }

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
 
 }  // namespace
 
-cudaError_t copy_columns(const Queue& queue, const core::ColumnCopy& args) {
+cudaError_t run(const Queue& queue, const core::ColumnCopy& args) {
   // A pack's width is a power of two, so it divides all of these if it divides their union.
   const std::int64_t run = args.columns | args.source_width | args.source_offset |
                            args.destination_width | args.destination_offset;

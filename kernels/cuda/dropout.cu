@@ -51,7 +51,7 @@ struct DropoutGradient {
 
 }  // namespace
 
-cudaError_t dropout_forward(const Queue& queue, const core::DropoutForward& args) {
+cudaError_t run(const Queue& queue, const core::DropoutForward& args) {
   return with_pack(queue, args.row_elements, [&]<typename P>(P) {
     const unsigned across = blocks_for(queue, args.row_elements / P::kWidth);
     const std::int64_t most = divide_up(std::int64_t{4} * queue.multiprocessors, across);
@@ -60,11 +60,11 @@ cudaError_t dropout_forward(const Queue& queue, const core::DropoutForward& args
   });
 }
 
-cudaError_t dropout_backward(const Queue& queue, std::int64_t count, float probability,
-                             const void* dy, const std::uint8_t* mask, void* dx) {
+cudaError_t run(const Queue& queue, const core::DropoutBackward& args) {
   return with_wide_pack(queue, [&]<typename P>(P) {
-    return launch_elementwise<P>(queue, count,
-                                 DropoutGradient{1.0F / (1.0F - probability), dy, mask, dx});
+    return launch_elementwise<P>(
+        queue, args.count,
+        DropoutGradient{1.0F / (1.0F - args.probability), args.dy, args.mask, args.dx});
   });
 }
 

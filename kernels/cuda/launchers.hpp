@@ -1,13 +1,14 @@
 #pragma once
 
-// The launchers of the CUDA kernels. Each enqueues the primitive of the same name in core/ops.hpp
-// on the current device, and returns the status of the first launch that failed.
+// The launchers of the CUDA kernels. Each `run` enqueues one primitive on the current device, and
+// returns the status of the first launch that failed.
 
 #include <cstddef>
 #include <cstdint>
 
 #include <cuda_runtime_api.h>
 
+#include "core/optimizer_primitives.hpp"
 #include "core/primitives.hpp"
 
 namespace millrace::cuda::kernels {
@@ -26,49 +27,31 @@ struct Queue {
 /// The targets that the kernels were compiled for, as CMake spells them: "75-virtual 90-real".
 const char* compiled_architectures();
 
-cudaError_t add(const Queue& queue, std::int64_t count, core::Terms x, bool relu, void* y);
-cudaError_t relu_backward(const Queue& queue, std::int64_t count, core::Terms dy, const void* y,
-                          void* dx);
+cudaError_t run(const Queue& queue, const core::AddBias& args);
+cudaError_t run(const Queue& queue, const core::BiasGradient& args);
+cudaError_t run(const Queue& queue, const core::BatchNormForward& args);
+cudaError_t run(const Queue& queue, const core::BatchNormBackward& args);
+cudaError_t run(const Queue& queue, const core::Add& args);
+cudaError_t run(const Queue& queue, const core::ReluBackward& args);
+cudaError_t run(const Queue& queue, const core::MaxPoolForward& args);
+cudaError_t run(const Queue& queue, const core::MaxPoolBackward& args);
+cudaError_t run(const Queue& queue, const core::AveragePoolForward& args);
+cudaError_t run(const Queue& queue, const core::AveragePoolBackward& args);
+cudaError_t run(const Queue& queue, const core::UpsampleForward& args);
+cudaError_t run(const Queue& queue, const core::UpsampleBackward& args);
+cudaError_t run(const Queue& queue, const core::Transpose& args);
+cudaError_t run(const Queue& queue, const core::InputConversion& args);
+cudaError_t run(const Queue& queue, const core::ColumnCopy& args);
+cudaError_t run(const Queue& queue, const core::DropoutForward& args);
+cudaError_t run(const Queue& queue, const core::DropoutBackward& args);
+cudaError_t run(const Queue& queue, const core::CrossEntropy& args);
+cudaError_t run(const Queue& queue, const core::MeanSquaredError& args);
+cudaError_t run(const Queue& queue, const core::SliceSquares& args);
+cudaError_t run(const Queue& queue, const core::Sum& args);
+cudaError_t run(const Queue& queue, const core::Update& args);
+
 /// total += part, which has the activation type.
 cudaError_t accumulate(const Queue& queue, std::int64_t count, const void* part, float* total);
-
-cudaError_t add_bias(const Queue& queue, std::int64_t positions, std::int64_t channels,
-                     const float* bias, void* y);
-cudaError_t bias_gradient(const Queue& queue, std::int64_t positions, std::int64_t channels,
-                          const void* dy, float* dbias);
-
-cudaError_t batch_norm_forward(const Queue& queue, const core::BatchNormForward& args);
-cudaError_t batch_norm_backward(const Queue& queue, const core::BatchNormBackward& args);
-
-cudaError_t max_pool_forward(const Queue& queue, const core::PoolShape& shape, const void* x,
-                             void* y, std::uint8_t* winners);
-cudaError_t max_pool_backward(const Queue& queue, const core::PoolShape& shape, core::Terms dy,
-                              const std::uint8_t* winners, void* dx);
-cudaError_t average_pool_forward(const Queue& queue, const core::PoolShape& shape, const void* x,
-                                 void* y);
-cudaError_t average_pool_backward(const Queue& queue, const core::PoolShape& shape, core::Terms dy,
-                                  void* dx);
-cudaError_t upsample_forward(const Queue& queue, const core::UpsampleShape& shape, const void* x,
-                             void* y);
-cudaError_t upsample_backward(const Queue& queue, const core::UpsampleShape& shape, const void* dy,
-                              void* dx);
-
-cudaError_t transpose(const Queue& queue, std::int64_t rows, std::int64_t outer, std::int64_t inner,
-                      const void* x, void* y);
-cudaError_t copy_columns(const Queue& queue, const core::ColumnCopy& args);
-cudaError_t convert_input(const Queue& queue, const core::InputConversion& args);
-
-cudaError_t dropout_forward(const Queue& queue, const core::DropoutForward& args);
-cudaError_t dropout_backward(const Queue& queue, std::int64_t count, float probability,
-                             const void* dy, const std::uint8_t* mask, void* dx);
-
-cudaError_t cross_entropy(const Queue& queue, const core::LossPass& args);
-cudaError_t mse(const Queue& queue, const core::LossPass& args);
-
-cudaError_t slice_squares(const Queue& queue, std::int64_t slice_count,
-                          const core::ParameterSlice* slices, const float* gradients, double* sums);
-cudaError_t sum(const Queue& queue, std::int64_t count, const double* values, double* total);
-cudaError_t update(const Queue& queue, const core::Update& args);
 
 // The rest serve the trial of cuDNN's engines, and are no primitives.
 

@@ -119,8 +119,8 @@ struct SquaredError {
   }
 };
 
-__device__ void store_score(core::RowScore* score, const Score& total, float terms) {
-  store_global(score, core::RowScore{total.loss / terms, total.correct});
+__device__ void store_score(RowScore* score, const Score& total, float terms) {
+  store_global(score, RowScore{total.loss / terms, total.correct});
 }
 
 /// `terms` is the number of values that a row's loss is the mean of. With several slabs, each
@@ -128,7 +128,7 @@ __device__ void store_score(core::RowScore* score, const Score& total, float ter
 /// enough, ptxas spills a register on sm_80 to fit more.
 template <typename Scalar, typename Criterion>
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    loss_kernel(core::LossPass args, std::int64_t first_row, unsigned lanes, float terms,
+    loss_kernel(core::LossOperands args, std::int64_t first_row, unsigned lanes, float terms,
                 Score* partials) {
   const std::int64_t row = first_row + blockIdx.y;
   const unsigned round = blockDim.x / lanes;
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
 /// A warp adds the partials of one row.
 __global__ void __launch_bounds__(kMaxLossSlabs)
-    finish_loss_kernel(unsigned slabs, const Score* partials, float terms, core::RowScore* scores) {
+    finish_loss_kernel(unsigned slabs, const Score* partials, float terms, RowScore* scores) {
   const Score own =
       threadIdx.x < slabs ? load_global(partials + blockIdx.x * slabs + threadIdx.x) : Score{};
   const Score total = merge_lanes(own, 1, kMaxLossSlabs);
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(kMaxLossSlabs)
 }
 
 template <typename Criterion>
-cudaError_t launch_loss(const Queue& queue, const core::LossPass& args, float terms) {
+cudaError_t launch_loss(const Queue& queue, const core::LossOperands& args, float terms) {
   if (args.outputs > INT_MAX / 2) {
     return cudaErrorInvalidValue;
   }
@@ -196,12 +196,12 @@ cudaError_t launch_loss(const Queue& queue, const core::LossPass& args, float te
 
 }  // namespace
 
-cudaError_t cross_entropy(const Queue& queue, const core::LossPass& args) {
+cudaError_t run(const Queue& queue, const core::CrossEntropy& args) {
   return launch_loss<CrossEntropy>(queue, args, static_cast<float>(args.positions));
 }
 
-cudaError_t mse(const Queue& queue, const core::LossPass& args) {
-  core::LossPass pass = args;
+cudaError_t run(const Queue& queue, const core::MeanSquaredError& args) {
+  core::LossOperands pass = args;
   if (args.targets != nullptr) {
     // Without labels no output depends on another, so a row spreads over whole blocks.
     pass.positions *= pass.outputs;

@@ -63,22 +63,22 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-cudaError_t max_pool_forward(const Queue& queue, const core::PoolShape& shape, const void* x,
-                             void* y, std::uint8_t* winners) {
-  if (!Image::holds(shape.input)) {
+cudaError_t run(const Queue& queue, const core::MaxPoolForward& args) {
+  if (!Image::holds(args.shape.input)) {
     return cudaErrorInvalidValue;
   }
-  return with_pack(queue, shape.input.channels, [&]<typename P>(P) {
-    return launch_over_pixels<P>(queue, max_pool_forward_kernel<P>, shape.output(),
-                                 Image::of(shape.input), shape.window, x, y, winners);
+  return with_pack(queue, args.shape.input.channels, [&]<typename P>(P) {
+    return launch_over_pixels<P>(queue, max_pool_forward_kernel<P>, args.shape.output(),
+                                 Image::of(args.shape.input), args.shape.window, args.x, args.y,
+                                 args.winners);
   });
 }
 
-cudaError_t max_pool_backward(const Queue& queue, const core::PoolShape& shape, core::Terms dy,
-                              const std::uint8_t* winners, void* dx) {
-  return with_pack(queue, shape.input.channels, [&]<typename P>(P) {
-    return launch_over_pixels<P>(queue, max_pool_backward_kernel<P>, shape.input,
-                                 Image::of(shape.output()), shape.window, dy, winners, dx);
+cudaError_t run(const Queue& queue, const core::MaxPoolBackward& args) {
+  return with_pack(queue, args.shape.input.channels, [&]<typename P>(P) {
+    return launch_over_pixels<P>(queue, max_pool_backward_kernel<P>, args.shape.input,
+                                 Image::of(args.shape.output()), args.shape.window, args.dy,
+                                 args.winners, args.dx);
   });
 }
 

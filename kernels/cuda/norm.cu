@@ -47,15 +47,14 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-cudaError_t slice_squares(const Queue& queue, std::int64_t slice_count,
-                          const core::ParameterSlice* slices, const float* gradients,
-                          double* sums) {
-  return launch(slice_squares_kernel, blocks_for(queue, slice_count * kBlockThreads), kBlockThreads,
-                queue.stream, slice_count, slices, gradients, sums);
+cudaError_t run(const Queue& queue, const core::SliceSquares& args) {
+  return launch(slice_squares_kernel, blocks_for(queue, args.slice_count * kBlockThreads),
+                kBlockThreads, queue.stream, args.slice_count, args.slices, args.gradients,
+                args.sums);
 }
 
-cudaError_t sum(const Queue& queue, std::int64_t count, const double* values, double* total) {
-  return launch(sum_kernel, 1, kBlockThreads, queue.stream, count, values, total);
+cudaError_t run(const Queue& queue, const core::Sum& args) {
+  return launch(sum_kernel, 1, kBlockThreads, queue.stream, args.count, args.values, args.total);
 }
 
 }  // namespace millrace::cuda::kernels

@@ -39,14 +39,13 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-cudaError_t transpose(const Queue& queue, std::int64_t rows, std::int64_t outer, std::int64_t inner,
-                      const void* x, void* y) {
-  const core::ImageShape tiles{rows, divide_up(outer, kTransposeTile),
-                               divide_up(inner, kTransposeTile), 1};
+cudaError_t run(const Queue& queue, const core::Transpose& args) {
+  const core::ImageShape tiles{args.rows, divide_up(args.outer, kTransposeTile),
+                               divide_up(args.inner, kTransposeTile), 1};
   return with_wide_pack(queue, [&]<typename P>(P) {
     return launch(transpose_kernel<ScalarOf<P>>,
                   blocks_for(queue, tiles.elements() * kBlockThreads), kBlockThreads, queue.stream,
-                  Image::of(tiles), outer, inner, x, y);
+                  Image::of(tiles), args.outer, args.inner, args.x, args.y);
   });
 }
 

@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kBlockThreads) update_kernel(core::Update args
 
 }  // namespace
 
-cudaError_t update(const Queue& queue, const core::Update& args) {
+cudaError_t run(const Queue& queue, const core::Update& args) {
   return launch(update_kernel, blocks_for(queue, args.slice_count * kBlockThreads), kBlockThreads,
                 queue.stream, args);
 }

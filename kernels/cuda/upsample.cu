@@ -58,19 +58,19 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-cudaError_t upsample_forward(const Queue& queue, const core::UpsampleShape& shape, const void* x,
-                             void* y) {
-  return with_pack(queue, shape.input.channels, [&]<typename P>(P) {
-    return launch_over_pixels<P>(queue, upsample_forward_kernel<P>, shape.input,
-                                 Factors{shape.factor_height, shape.factor_width}, x, y);
+cudaError_t run(const Queue& queue, const core::UpsampleForward& args) {
+  return with_pack(queue, args.shape.input.channels, [&]<typename P>(P) {
+    return launch_over_pixels<P>(queue, upsample_forward_kernel<P>, args.shape.input,
+                                 Factors{args.shape.factor_height, args.shape.factor_width}, args.x,
+                                 args.y);
   });
 }
 
-cudaError_t upsample_backward(const Queue& queue, const core::UpsampleShape& shape, const void* dy,
-                              void* dx) {
-  return with_pack(queue, shape.input.channels, [&]<typename P>(P) {
-    return launch_over_pixels<P>(queue, upsample_backward_kernel<P>, shape.input,
-                                 Factors{shape.factor_height, shape.factor_width}, dy, dx);
+cudaError_t run(const Queue& queue, const core::UpsampleBackward& args) {
+  return with_pack(queue, args.shape.input.channels, [&]<typename P>(P) {
+    return launch_over_pixels<P>(queue, upsample_backward_kernel<P>, args.shape.input,
+                                 Factors{args.shape.factor_height, args.shape.factor_width},
+                                 args.dy, args.dx);
   });
 }
 

@@ -85,7 +85,7 @@ bool take_gpu(const GpuLists& seen, std::size_t process, GpuOwners& owners,
   return false;
 }
 
-/// Empty if there are too few.
+/// Gives each process `each` GPUs of its own. The result is empty if there are too few.
 GpuOwners take_gpus(const GpuLists& seen, std::size_t each) {
   GpuOwners owners;
   for (std::size_t process = 0; process < seen.size(); ++process) {

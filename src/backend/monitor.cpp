@@ -19,7 +19,7 @@ constexpr std::chrono::milliseconds kPauseBetweenSamples(60);
 
 }  // namespace
 
-/// Of the values that were there.
+/// Statistics of one reading, over the samples that had it.
 struct Series {
   std::optional<double> lowest;
   std::optional<double> highest;

@@ -65,7 +65,7 @@ void refuse_torchrun() {
       size, command);
 }
 
-/// Containers on different machines can have one name.
+/// The host's name alone is not enough, because containers on different machines can share one.
 std::string host_identity() {
   std::array<char, 256> name{};
   ::gethostname(name.data(), name.size() - 1);

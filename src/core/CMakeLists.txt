@@ -1,1 +1,3 @@
-millrace_library(millrace_core SOURCES devices.cpp digest.cpp processes.cpp tensor.cpp LINKS millrace_support)
+millrace_library(millrace_core
+  SOURCES devices.cpp digest.cpp processes.cpp rig.cpp tensor.cpp
+  LINKS millrace_support)

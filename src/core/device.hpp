@@ -18,15 +18,6 @@
 
 namespace millrace::core {
 
-/// A base for objects that are used through a pointer and never copied.
-class Interface {
- public:
-  Interface() = default;
-  Interface(const Interface&) = delete;
-  Interface& operator=(const Interface&) = delete;
-  virtual ~Interface() = default;
-};
-
 /// Owns an allocation that is aligned to kAlignment and not initialised.
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
@@ -160,7 +151,7 @@ class Device : public Interface {
   /// Prepares and checks copies in both directions. It may wait, and may be repeated.
   virtual void connect(Device& peer) = 0;
   /// Over two or more devices, of which this is the first. Throws InvalidArgument if they cannot
-  /// form a group. Collectives that share a device run in the order in which they were enqueued.
+  /// work together. Collectives that share a device run in the order in which they were enqueued.
   [[nodiscard]] virtual std::unique_ptr<Collective> create_collective(
       std::span<Device* const> ranks) = 0;
   /// The same across processes, which all call it and each bring as many ranks, one or more. Ranks

@@ -11,14 +11,14 @@
 
 namespace millrace::core {
 
-/// Against accidents, not against attacks.
+/// A hash that reveals an accidental difference. It is not cryptographic.
 class Digest {
  public:
   void add(std::span<const std::byte> bytes);
   void add(std::string_view text) { add(std::as_bytes(std::span(text))); }
   /// Evenly spaced rows, of about that many bytes in all.
   void add_rows(const Dataset& data, std::int64_t bytes);
-  /// All that `Dataset::label` gives.
+  /// Adds every label that `Dataset::label` gives.
   void add_labels(const Dataset& data);
   [[nodiscard]] std::string text() const;
 

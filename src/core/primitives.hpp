@@ -1,108 +1,59 @@
 #pragma once
 
-// The arguments of the primitives in ops.hpp, as plain data that kernels can take by value.
+// A primitive is the smallest piece of work that a device runs. Each is a struct of plain data that
+// a kernel can take by value: it reads through its const pointers and writes through the others.
+// `kName` names it in error messages.
 //
 // A `void*` is a dense tensor of the activation type: bfloat16 under Precision::bf16, else float.
 // Arithmetic is fp32 and each stored result is rounded once, to nearest even. Every tensor starts
 // on a 256-byte boundary. No output overlaps an input.
 
-#include <cstdint>
+#include <millrace/layer.hpp>
 
-#include <millrace/tensor.hpp>
+#include "core/shapes.hpp"
 
 namespace millrace::core {
 
-constexpr std::int64_t kAlignment = 256;
-
-constexpr std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
-
-constexpr DType activation_dtype(Precision precision) {
-  return precision == Precision::bf16 ? DType::bfloat16 : DType::float32;
-}
-
-/// A gradient in one or two parts, which a kernel adds as it reads them. The sum is rounded to the
-/// activation type before use, so it equals what `Ops::add` would have stored.
-struct Terms {
+/// One pass of a layer that multiplies by its weights, which have the activation type.
+///
+///   pass              first   second   result
+///   forward           x       w        y
+///   input_gradient    dy      w        dx
+///   weight_gradient   x       dy       dw, which is fp32 and is added to
+template <typename ProductShape>
+struct Product {
+  ProductShape shape;
+  PassKind pass = PassKind::forward;
   const void* first = nullptr;
   const void* second = nullptr;
+  void* result = nullptr;
 };
 
-/// NHWC.
-struct ImageShape {
-  std::int64_t rows = 0;
-  std::int64_t height = 0;
-  std::int64_t width = 0;
+/// Needs Ops::prepare_conv first.
+using Convolution = Product<ConvShape>;
+using Linear = Product<LinearShape>;
+
+/// y[position][channel] += bias[channel].
+struct AddBias {
+  static constexpr const char* kName = "add_bias";
+  std::int64_t positions = 0;
   std::int64_t channels = 0;
-
-  [[nodiscard]] constexpr std::int64_t pixels() const { return rows * height * width; }
-  [[nodiscard]] constexpr std::int64_t elements() const { return pixels() * channels; }
-  bool operator==(const ImageShape&) const = default;
+  const float* bias = nullptr;
+  void* y = nullptr;
 };
 
-struct Window {
-  int height = 1;
-  int width = 1;
-  int stride_height = 1;
-  int stride_width = 1;
-  int pad_height = 0;
-  int pad_width = 0;
-
-  [[nodiscard]] constexpr ImageShape output(const ImageShape& input, std::int64_t channels) const {
-    return {input.rows, (input.height + 2 * std::int64_t{pad_height} - height) / stride_height + 1,
-            (input.width + 2 * std::int64_t{pad_width} - width) / stride_width + 1, channels};
-  }
-  bool operator==(const Window&) const = default;
-};
-
-/// A cross-correlation. Weights are [out_channels][window.height][window.width][input.channels].
-struct ConvShape {
-  ImageShape input;
-  std::int64_t out_channels = 0;
-  Window window;
-
-  [[nodiscard]] constexpr ImageShape output() const { return window.output(input, out_channels); }
-  [[nodiscard]] constexpr std::int64_t weight_elements() const {
-    return out_channels * window.height * window.width * input.channels;
-  }
-  bool operator==(const ConvShape&) const = default;
-};
-
-enum class ConvPass : std::uint8_t { forward, input_gradient, weight_gradient };
-
-/// y[rows][outputs] = x[rows][inputs] * transpose(w[outputs][inputs]).
-struct LinearShape {
-  std::int64_t rows = 0;
-  std::int64_t inputs = 0;
-  std::int64_t outputs = 0;
-};
-
-/// The padding is at most half the window, so every window holds a real pixel.
-struct PoolShape {
-  ImageShape input;
-  Window window;
-
-  [[nodiscard]] constexpr ImageShape output() const { return window.output(input, input.channels); }
-};
-
-/// The largest max-pooling window whose winner fits a byte.
-constexpr int kMaxPoolWindow = 256;
-
-struct UpsampleShape {
-  ImageShape input;
-  int factor_height = 1;
-  int factor_width = 1;
-};
-
-enum class Mode : std::uint8_t {
-  train,
-  recompute,  ///< The results of `train`, without its effect on running statistics.
-  evaluate,
+/// Adds the column sums of dy to dbias.
+struct BiasGradient {
+  static constexpr const char* kName = "bias_gradient";
+  std::int64_t positions = 0;
+  std::int64_t channels = 0;
+  const void* dy = nullptr;
+  float* dbias = nullptr;
 };
 
 /// y = relu(normalise(x) * scale + shift + residual) over x[positions][channels].
 struct BatchNormForward {
+  static constexpr const char* kName = "batch_norm_forward";
   std::int64_t positions = 0;
   std::int64_t channels = 0;
   Mode mode = Mode::train;
@@ -121,6 +72,7 @@ struct BatchNormForward {
 };
 
 struct BatchNormBackward {
+  static constexpr const char* kName = "batch_norm_backward";
   std::int64_t positions = 0;
   std::int64_t channels = 0;
   bool relu = false;
@@ -139,10 +91,85 @@ struct BatchNormBackward {
   float* dshift = nullptr;    ///< Added to.
 };
 
+/// y = the sum of the terms, through a ReLU if asked. With one term and no ReLU it is a copy.
+struct Add {
+  static constexpr const char* kName = "add";
+  std::int64_t count = 0;
+  Terms x;
+  bool relu = false;
+  void* y = nullptr;
+};
+
+/// dx = dy where y > 0, else 0.
+struct ReluBackward {
+  static constexpr const char* kName = "relu_backward";
+  std::int64_t count = 0;
+  Terms dy;
+  const void* y = nullptr;
+  void* dx = nullptr;
+};
+
+struct MaxPoolForward {
+  static constexpr const char* kName = "max_pool_forward";
+  PoolShape shape;
+  const void* x = nullptr;
+  void* y = nullptr;
+  /// Optional, shaped like y: kernel_row * window.width + kernel_column of the first largest entry.
+  std::uint8_t* winners = nullptr;
+};
+
+struct MaxPoolBackward {
+  static constexpr const char* kName = "max_pool_backward";
+  PoolShape shape;
+  Terms dy;
+  const std::uint8_t* winners = nullptr;
+  void* dx = nullptr;
+};
+
+/// Divides by the whole window, padding included.
+struct AveragePoolForward {
+  static constexpr const char* kName = "average_pool_forward";
+  PoolShape shape;
+  const void* x = nullptr;
+  void* y = nullptr;
+};
+
+struct AveragePoolBackward {
+  static constexpr const char* kName = "average_pool_backward";
+  PoolShape shape;
+  Terms dy;
+  void* dx = nullptr;
+};
+
+struct UpsampleForward {
+  static constexpr const char* kName = "upsample_forward";
+  UpsampleShape shape;
+  const void* x = nullptr;
+  void* y = nullptr;
+};
+
+struct UpsampleBackward {
+  static constexpr const char* kName = "upsample_backward";
+  UpsampleShape shape;
+  const void* dy = nullptr;
+  void* dx = nullptr;
+};
+
+/// y[row][j][i] = x[row][i][j] for x[rows][outer][inner].
+struct Transpose {
+  static constexpr const char* kName = "transpose";
+  std::int64_t rows = 0;
+  std::int64_t outer = 0;
+  std::int64_t inner = 0;
+  const void* x = nullptr;
+  void* y = nullptr;
+};
+
 constexpr int kMaxNormalisedChannels = 8;
 
 /// y[p][c] = x[p][c] * scale[c] + shift[c], and 0 for the padding channels.
 struct InputConversion {
+  static constexpr const char* kName = "convert_input";
   std::int64_t positions = 0;
   std::int64_t channels = 0;
   std::int64_t padded_channels = 0;
@@ -157,6 +184,7 @@ struct InputConversion {
 
 /// Copies `columns` entries of each position between tensors whose last dimensions differ.
 struct ColumnCopy {
+  static constexpr const char* kName = "copy_columns";
   std::int64_t positions = 0;
   std::int64_t columns = 0;
   const void* source = nullptr;
@@ -176,6 +204,7 @@ struct RandomKey {
 /// Element e of a row is kept if `keeps` in random.hpp says so, and scaled by 1 / (1 -
 /// probability).
 struct DropoutForward {
+  static constexpr const char* kName = "dropout_forward";
   std::int64_t rows = 0;
   std::int64_t row_elements = 0;
   float probability = 0;  ///< In [0, 1).
@@ -186,13 +215,19 @@ struct DropoutForward {
   std::uint8_t* mask = nullptr;  ///< 1 where kept.
 };
 
-struct RowScore {
-  float loss = 0;            ///< The mean over the row's positions (and outputs, for MSE).
-  std::int32_t correct = 0;  ///< Positions whose first largest output is at the label.
+struct DropoutBackward {
+  static constexpr const char* kName = "dropout_backward";
+  std::int64_t count = 0;
+  float probability = 0;
+  const void* dy = nullptr;
+  const std::uint8_t* mask = nullptr;
+  void* dx = nullptr;
 };
 
 /// Over prediction[rows][positions][outputs]. Exactly one of `labels` and `targets` is given.
-struct LossPass {
+/// A row's loss is the mean over its positions (and outputs, for MSE), and a position is correct if
+/// its first largest output is at the label.
+struct LossOperands {
   std::int64_t rows = 0;
   std::int64_t positions = 0;
   std::int64_t outputs = 0;
@@ -204,61 +239,12 @@ struct LossPass {
   void* gradient = nullptr;              ///< Optional: of weight * the row's own loss.
 };
 
-/// Parameters start at multiples of this many elements of their stage's flat buffers.
-constexpr std::int64_t kParameterAlignment = 128;
-constexpr std::int32_t kSliceElements = 8192;
-constexpr int kMaxParameterGroups = 16;
-/// A cohort is the parameters that have had the same number of updates, which Adam's bias
-/// correction depends on. Each thawing of frozen parameters adds one.
-constexpr int kMaxCohorts = 64;
-
-/// A piece of one parameter. Pieces do not depend on the cut, so neither do sums over them.
-struct ParameterSlice {
-  std::int64_t offset = 0;  ///< In elements; a multiple of 4.
-  std::int32_t count = 0;   ///< A multiple of 4, at most kSliceElements. Padding holds zeros.
-  std::int16_t group = 0;
-  std::int16_t cohort = 0;
+struct CrossEntropy : LossOperands {
+  static constexpr const char* kName = "cross_entropy";
 };
 
-enum class OptimizerKind : std::uint8_t { sgd, adam, adamw };
-
-/// What changes from step to step. Lives in device memory, so that graphs do not freeze it.
-struct UpdateScalars {
-  struct Group {
-    float learning_rate = 0;
-    float weight_decay = 0;
-  };
-
-  struct Cohort {
-    float bias_correction1 = 1;       ///< 1 - beta1^t.
-    float root_bias_correction2 = 1;  ///< sqrt(1 - beta2^t).
-  };
-
-  float gradient_scale = 1;  ///< 1 / the accumulated rows.
-  float max_norm = 0;        ///< 0: no clipping.
-  float beta1 = 0;           ///< SGD's momentum.
-  float beta2 = 0;
-  float one_minus_beta1 = 0;
-  float one_minus_beta2 = 0;
-  float epsilon = 0;
-  Group groups[kMaxParameterGroups];
-  Cohort cohorts[kMaxCohorts];
-};
-
-/// One step of torch.optim's SGD, Adam or AdamW on g = gradient * gradient_scale * clip, where
-/// clip = min(1, max_norm / (sqrt(*squared_norm) * gradient_scale + 1e-6)) if max_norm > 0.
-struct Update {
-  OptimizerKind kind = OptimizerKind::sgd;
-  std::int64_t slice_count = 0;
-  const ParameterSlice* slices = nullptr;
-  const UpdateScalars* scalars = nullptr;
-  const double* squared_norm = nullptr;  ///< Read only if max_norm > 0.
-  float* weights = nullptr;
-  float* gradients = nullptr;          ///< Set to zero.
-  float* first_moment = nullptr;       ///< Null for SGD without momentum.
-  float* second_moment = nullptr;      ///< Null for SGD.
-  void* rounded_weights = nullptr;     ///< The bfloat16 copy; null in the other precisions.
-  std::int32_t* not_finite = nullptr;  ///< Set to 1 if some g is not finite. Never cleared.
+struct MeanSquaredError : LossOperands {
+  static constexpr const char* kName = "mse";
 };
 
 }  // namespace millrace::core

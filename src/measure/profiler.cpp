@@ -1,5 +1,5 @@
-// Times layers where they run: in whole passes over the model, with an event between steps, and on
-// all devices at once. So caches are as cold, and memory is as contended, as in training.
+// Times layers where they run: in whole passes over the model, with an event between instructions,
+// and on all devices at once. So caches are as cold, and memory is as contended, as in training.
 
 #include <chrono>
 #include <cstring>
@@ -69,35 +69,35 @@ class Probe {
     engine_.executor().synchronize();
     Series& series = series_[rows];
     for (const Phase phase : {Phase::forward, Phase::backward}) {
-      for (int step = 0; step < std::ssize(program_.training[0].steps(phase)); ++step) {
-        series.steps.push_back({.stage = 0,
-                                .rows = {0, rows},
-                                .phase = phase,
-                                .first_step = step,
-                                .end_step = step + 1});
-        engine_.resources().prepare(kTraining, series.steps.back());
+      for (int index = 0; index < std::ssize(program_.training[0].instructions(phase)); ++index) {
+        series.commands.push_back({.stage = 0,
+                                   .rows = {0, rows},
+                                   .phase = phase,
+                                   .first_instruction = index,
+                                   .end_instruction = index + 1});
+        engine_.resources().prepare(kTraining, series.commands.back());
       }
     }
-    series.samples.resize(series.steps.size());
-    const auto enqueue_steps = [&] {
-      for (const Command& step : series.steps) {
-        eager_.enqueue(kTraining, step);
+    series.samples.resize(series.commands.size());
+    const auto enqueue_all = [&] {
+      for (const Command& command : series.commands) {
+        eager_.enqueue(kTraining, command);
       }
     };
     const core::Traits traits = engine_.resources().device(0).traits();
     if (traits.needs_warm_up) {
-      enqueue_steps();
+      enqueue_all();
     }
-    const auto fits_graph = [&](const Command& step) {
-      return eager_.can_capture(kTraining, step);
+    const auto fits_graph = [&](const Command& command) {
+      return eager_.can_capture(kTraining, command);
     };
-    if (traits.graphs && std::all_of(series.steps.begin(), series.steps.end(), fits_graph)) {
-      series.graph = stream_.capture(enqueue_steps);
+    if (traits.graphs && std::all_of(series.commands.begin(), series.commands.end(), fits_graph)) {
+      series.graph = stream_.capture(enqueue_all);
     }
   }
 
   /// As a graph the pass has no events in it, which gives its true total. It also keeps the device
-  /// busy while the host enqueues the steps one by one.
+  /// busy while the host enqueues the instructions one by one.
   void enqueue_pass(std::int64_t rows) {
     const Series& series = series_.at(rows);
     mark(0);
@@ -108,23 +108,23 @@ class Probe {
           std::chrono::duration<double>(std::chrono::steady_clock::now() - before).count());
     }
     mark(1);
-    for (std::size_t step = 0; step < series.steps.size(); ++step) {
-      eager_.enqueue(kTraining, series.steps[step]);
-      mark(step + 2);
+    for (std::size_t index = 0; index < series.commands.size(); ++index) {
+      eager_.enqueue(kTraining, series.commands[index]);
+      mark(index + 2);
     }
   }
 
   double collect_pass(std::int64_t rows) {
     Series& series = series_.at(rows);
     stream_.synchronize();
-    for (std::size_t step = 0; step < series.steps.size(); ++step) {
-      series.samples[step].push_back(between(step + 1, step + 2));
+    for (std::size_t index = 0; index < series.commands.size(); ++index) {
+      series.samples[index].push_back(between(index + 1, index + 2));
     }
-    series.totals.push_back(series.graph ? between(0, 1) : between(1, series.steps.size() + 1));
+    series.totals.push_back(series.graph ? between(0, 1) : between(1, series.commands.size() + 1));
     return series.totals.back();
   }
 
-  /// Each step's median, scaled so that they add up to the median pass.
+  /// Each instruction's median, scaled so that they add up to the median pass.
   [[nodiscard]] std::vector<planning::PassSeconds> layer_seconds(std::int64_t rows) const {
     const Series& series = series_.at(rows);
     std::vector<double> medians;
@@ -133,11 +133,12 @@ class Probe {
     const double sum = std::accumulate(medians.begin(), medians.end(), 0.0);
     const double scale = sum > 0 ? support::median(series.totals) / sum : 0;
     std::vector<planning::PassSeconds> seconds(program_.network.nodes.size());
-    for (std::size_t index = 0; index < series.steps.size(); ++index) {
-      const Command& command = series.steps[index];
-      const planning::Step& step = program_.training[0].steps(command.phase)[command.first_step];
-      if (step.kind != planning::StepKind::sum) {
-        seconds[step.node][static_cast<std::size_t>(step.pass())] = scale * medians[index];
+    for (std::size_t index = 0; index < series.commands.size(); ++index) {
+      const planning::Instruction& instruction =
+          program_.instructions(kTraining, series.commands[index])[0];
+      if (instruction.kind != planning::InstructionKind::sum) {
+        seconds[instruction.node][static_cast<std::size_t>(instruction.pass())] =
+            scale * medians[index];
       }
     }
     return seconds;
@@ -169,9 +170,9 @@ class Probe {
 
   /// The passes over one number of rows.
   struct Series {
-    std::vector<Command> steps;
+    std::vector<Command> commands;  ///< One for each instruction.
     std::unique_ptr<core::Graph> graph;
-    std::vector<std::vector<double>> samples;  ///< By step.
+    std::vector<std::vector<double>> samples;  ///< By command.
     std::vector<double> totals;
   };
 

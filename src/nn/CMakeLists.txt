@@ -1,6 +1,8 @@
+set(layers batch_norm concat conv2d custom custom_signature dropout flatten input linear loss pool
+           sum upsample)
+list(TRANSFORM layers REPLACE "(.+)" "layers/\\1.cpp")
+
 millrace_library(millrace_nn
-  SOURCES batch_norm.cpp custom.cpp custom_signature.cpp elementwise_layers.cpp layer.cpp
-          layout_layers.cpp losses.cpp
-          spatial_layers.cpp weighted_layers.cpp model.cpp models.cpp network.cpp optimizer.cpp
-          parameter_groups.cpp state.cpp
+  SOURCES ${layers} layer.cpp model.cpp models.cpp network.cpp optimizer.cpp parameter_groups.cpp
+          state.cpp
   LINKS millrace_core)

@@ -1,11 +1,13 @@
 #include "nn/layer.hpp"
 
+#include <algorithm>
+
 #include "support/text.hpp"
 
 namespace millrace::nn {
 
-StateSpec vector_state(std::string name, std::int64_t size, Initialiser initialiser) {
-  return {std::move(name), {size}, {1}, size, initialiser};
+StateSpec vector_state(std::string name, std::int64_t size, Initializer initializer) {
+  return {std::move(name), {size}, {1}, size, initializer};
 }
 
 void Layer::run(PassKind kind, const Pass& pass) const {
@@ -16,6 +18,23 @@ void Layer::run(PassKind kind, const Pass& pass) const {
   } else {
     weight_gradient(pass);
   }
+}
+
+core::Window make_window(const core::ImageShape& input, Size2d kernel, Size2d stride,
+                         Size2d padding) {
+  if (std::min({kernel.height, kernel.width, stride.height, stride.width}) < 1 ||
+      std::min(padding.height, padding.width) < 0) {
+    support::fail(
+        "the kernel is {}x{}, the stride {}x{} and the padding {}x{}; use a kernel and a stride of "
+        "1 or more and a padding of 0 or more",
+        kernel.height, kernel.width, stride.height, stride.width, padding.height, padding.width);
+  }
+  if (kernel.height > input.height + 2 * std::int64_t{padding.height} ||
+      kernel.width > input.width + 2 * std::int64_t{padding.width}) {
+    support::fail("the kernel {}x{} is larger than its {}x{} input; use larger images or padding",
+                  kernel.height, kernel.width, input.height, input.width);
+  }
+  return {kernel.height, kernel.width, stride.height, stride.width, padding.height, padding.width};
 }
 
 core::ImageShape image_row(const Shape& shape) {

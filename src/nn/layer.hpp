@@ -2,27 +2,18 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "core/ops.hpp"
+#include <millrace/model.hpp>
 
-namespace millrace {
-struct DeviceInfo;
-namespace core {
-class Stream;
-}
-}  // namespace millrace
+#include "core/device.hpp"
 
 namespace millrace::nn {
 
-enum class PassKind : std::uint8_t { forward, input_gradient, weight_gradient };
-
-struct Initialiser {
-  enum class Kind : std::uint8_t { constant, uniform, normal };
-  Kind kind = Kind::constant;
-  double value = 0;  ///< The constant, the bound or the standard deviation.
-};
+using core::PassKind;
 
 /// A parameter or a running statistic. `shape` is PyTorch's, and `strides` say where each of its
 /// elements lies among the `stored` ones. The rest of those are zero.
@@ -31,11 +22,11 @@ struct StateSpec {
   Shape shape;
   Shape strides;
   std::int64_t stored = 0;
-  Initialiser initialiser;
+  Initializer initializer;
 };
 
 /// One value per channel.
-StateSpec vector_state(std::string name, std::int64_t size, Initialiser initialiser);
+StateSpec vector_state(std::string name, std::int64_t size, Initializer initializer);
 
 /// A tensor that the forward pass writes for the backward pass alone, or a pass's workspace.
 struct SavedSpec {
@@ -54,18 +45,18 @@ struct SavedSpec {
 
 /// What a gradient pass reads beside the output's gradient.
 struct Reads {
-  std::size_t inputs = 0;  ///< That many, from the first.
+  std::size_t inputs = 0;  ///< How many of the inputs, counted from the first.
   bool output = false;
   bool saved = false;
   bool key = false;
 };
 
-struct Runs {
-  bool on_cpu = true;
-  bool on_gpu = true;
-  bool in_bf16 = true;
-  bool in_graphs = true;
-};
+struct ReluRecipe {};
+struct AddRecipe {};
+
+/// What `fuse` needs in order to recognise a layer and build it again in another form.
+using Recipe = std::variant<std::monostate, InputOptions, Conv2dOptions, BatchNormOptions,
+                            ReluRecipe, AddRecipe>;
 
 /// What a pass costs per row, beyond moving each of its operands once.
 struct PassCost {
@@ -90,9 +81,11 @@ struct Signature {
   bool takes_two_terms = false;  ///< See core::Terms.
   bool random = false;
   std::int64_t fewest_rows = 1;  ///< In a training micro-batch.
-  std::int64_t least_label = 0;  ///< This and the next bound a loss's labels.
+  std::int64_t least_label = 0;  ///< A loss takes labels from this up to `classes`.
   std::int64_t classes = 0;
-  Runs runs;
+  Support support{.cuda = true, .bf16 = true};
+  Recipe recipe;
+  std::string settings;  ///< The options that change no shape, as text, for processes to compare.
   std::array<PassCost, 3> costs{};
 
   [[nodiscard]] PassCost& cost(PassKind pass) { return costs[static_cast<std::size_t>(pass)]; }
@@ -105,7 +98,7 @@ struct Signature {
 /// null, as are the saved tensors when evaluating and the gradients that nobody needs.
 struct Pass {
   core::Ops* ops = nullptr;
-  core::Mode mode = core::Mode::train;
+  Mode mode = Mode::train;
   std::int64_t rows = 0;
   std::vector<const void*> inputs;
   void* output = nullptr;
@@ -148,6 +141,12 @@ class Layer {
  private:
   Signature signature_;
 };
+
+using LayerPointer = std::shared_ptr<const Layer>;
+
+/// Throws InvalidArgument unless the window fits the image that it slides over.
+core::Window make_window(const core::ImageShape& input, Size2d kernel, Size2d stride,
+                         Size2d padding);
 
 /// Throws InvalidArgument unless `shape` is {height, width, channels}.
 core::ImageShape image_row(const Shape& shape);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "nn/layers/layers.hpp"
 #include "nn/parameter_groups.hpp"
 #include "support/text.hpp"
 
@@ -25,11 +26,6 @@ std::vector<std::vector<int>> find_uses(const Network& network) {
   return uses;
 }
 
-template <typename Kind>
-bool made_from(const Node& node) {
-  return std::holds_alternative<Kind>(node.recipe);
-}
-
 void require_all_used(const Network& network, const std::vector<std::vector<int>>& uses) {
   if (network.indices(NodeKind::layer).empty()) {
     support::fail("the model has no layers; add some before planning");
@@ -47,49 +43,53 @@ void pad_images(Network& network, const std::vector<std::vector<int>>& uses,
                 std::int64_t multiple) {
   for (const int index : network.indices(NodeKind::input)) {
     Node& input = network.nodes[index];
-    const auto is_conv = [&](int use) { return made_from<Conv2dOptions>(network.nodes[use]); };
+    const auto is_conv = [&](int use) {
+      return network.nodes[use].recipe<Conv2dOptions>() != nullptr;
+    };
     if (!std::all_of(uses[index].begin(), uses[index].end(), is_conv)) {
       continue;
     }
     const Shape& shape = input.field.shape;
     const std::int64_t channels = core::round_up(shape.back(), multiple);
-    input.layer = make_input(shape, channels, std::get<InputOptions>(input.recipe));
+    input.layer = make_input(shape, channels, *input.recipe<InputOptions>());
     for (const int use : uses[index]) {
       Node& conv = network.nodes[use];
-      conv.layer = make_conv2d(shape, channels, std::get<Conv2dOptions>(conv.recipe));
+      conv.layer = make_conv2d(shape, channels, *conv.recipe<Conv2dOptions>());
     }
   }
 }
 
-/// Moves each group into the place of its last member, and says which nodes are left.
-std::vector<bool> merge_groups(Network& network, const std::vector<std::vector<int>>& uses) {
+/// Merges each batch norm, add and ReLU that can run as one layer into the last of their nodes.
+/// Returns which nodes are left.
+std::vector<bool> merge_layers(Network& network, const std::vector<std::vector<int>>& uses) {
   std::vector<bool> kept(network.nodes.size(), true);
   std::vector<bool> has_relu(network.nodes.size(), false);
   const auto open = [&](int index) { return uses[index].size() == 1 && !has_relu[index]; };
   for (int index = 0; index < network.size(); ++index) {
     Node& node = network.nodes[index];
-    const bool relu = made_from<ReluRecipe>(node);
+    const bool relu = node.recipe<ReluRecipe>() != nullptr;
     const auto head = std::find_if(node.inputs.begin(), node.inputs.end(), [&](int input) {
       const Node& source = network.nodes[input];
-      const bool norm = made_from<BatchNormOptions>(source);
-      return open(input) && (relu ? norm || made_from<AddRecipe>(source)
-                                  : made_from<AddRecipe>(node) && norm && source.absorbed.empty());
+      const bool norm = source.recipe<BatchNormOptions>() != nullptr;
+      return open(input) &&
+             (relu ? norm || source.recipe<AddRecipe>() != nullptr
+                   : node.recipe<AddRecipe>() != nullptr && norm && source.absorbed.empty());
     });
     if (head == node.inputs.end()) {
       continue;
     }
-    Node group = network.nodes[*head];
+    Node fused = network.nodes[*head];
     kept[*head] = false;
     if (!relu) {
-      group.inputs.push_back(node.inputs[head == node.inputs.begin() ? 1 : 0]);
+      fused.inputs.push_back(node.inputs[head == node.inputs.begin() ? 1 : 0]);
     }
-    const auto* norm = std::get_if<BatchNormOptions>(&group.recipe);
-    group.layer = norm != nullptr
-                      ? make_batch_norm(group.shape(), *norm, group.inputs.size() == 2, relu)
-                      : make_sum(group.shape(), 2, true);
-    group.absorbed.push_back(node.name);
+    const auto* norm = fused.recipe<BatchNormOptions>();
+    fused.layer = norm != nullptr
+                      ? make_batch_norm(fused.shape(), *norm, fused.inputs.size() == 2, relu)
+                      : make_sum(fused.shape(), 2, true);
+    fused.absorbed.push_back(node.name);
     has_relu[index] = relu;
-    node = std::move(group);
+    node = std::move(fused);
   }
   return kept;
 }
@@ -134,7 +134,7 @@ Network fuse(const Network& network, Precision precision,
   if (precision != Precision::fp32) {
     pad_images(merged, uses, kTensorCoreBytes / size_of(core::activation_dtype(precision)));
   }
-  const std::vector<bool> kept = merge_groups(merged, uses);
+  const std::vector<bool> kept = merge_layers(merged, uses);
 
   Network result;
   std::vector<int> new_index(network.nodes.size(), -1);

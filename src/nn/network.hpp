@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include <millrace/optimizer.hpp>
 
-#include "nn/layers.hpp"
+#include "nn/layer.hpp"
 
 namespace millrace::nn {
 
@@ -18,17 +17,9 @@ enum class NodeKind : std::uint8_t {
   loss,
 };
 
-struct ReluRecipe {};
-struct AddRecipe {};
-struct DropoutRecipe {
-  float probability = 0;
-};
+enum class LossKind : std::uint8_t { cross_entropy, mse, custom };
 
-/// The settings that `fuse` needs to build a layer again in another form, or that change no shape.
-using Recipe = std::variant<std::monostate, InputOptions, Conv2dOptions, BatchNormOptions,
-                            ReluRecipe, AddRecipe, DropoutRecipe>;
-
-/// In place of a parameter's group.
+/// The group of a parameter that does not train.
 constexpr int kFrozen = -1;
 
 /// A node has one output, so its index also names that value.
@@ -36,10 +27,9 @@ struct Node {
   std::string name;
   NodeKind kind = NodeKind::layer;
   std::vector<int> inputs;
-  LayerPointer layer;  ///< Null for a target.
-  Recipe recipe;
+  LayerPointer layer;     ///< Null for a target.
   Field field;            ///< Of an input or a target.
-  float loss_weight = 0;  ///< This and the next are of a loss.
+  float loss_weight = 0;  ///< Only a loss has a weight and a kind.
   LossKind loss_kind = LossKind::mse;
   std::vector<std::string> absorbed;  ///< The layers that were fused into this one.
   std::vector<int> groups;  ///< For each parameter: its entry of UpdateScalars::groups, or kFrozen.
@@ -47,6 +37,11 @@ struct Node {
 
   [[nodiscard]] const Signature& signature() const { return layer->signature(); }
   [[nodiscard]] const Shape& shape() const { return layer ? signature().output : field.shape; }
+  /// Null unless the layer was made from that kind of recipe.
+  template <typename Kind>
+  [[nodiscard]] const Kind* recipe() const {
+    return layer ? std::get_if<Kind>(&signature().recipe) : nullptr;
+  }
   [[nodiscard]] bool trains() const {
     return std::any_of(groups.begin(), groups.end(), [](int group) { return group != kFrozen; });
   }

@@ -52,11 +52,11 @@ bool is_floating(DType dtype) {
          dtype == DType::float64;
 }
 
-void draw(const Initialiser& initialiser, std::uint64_t key, std::span<float> values) {
-  const auto scale = static_cast<float>(initialiser.value);
-  if (initialiser.kind == Initialiser::Kind::constant) {
+void draw(const Initializer& initializer, std::uint64_t key, std::span<float> values) {
+  const auto scale = static_cast<float>(initializer.value);
+  if (initializer.kind == Initializer::Kind::constant) {
     std::fill(values.begin(), values.end(), scale);
-  } else if (initialiser.kind == Initialiser::Kind::uniform) {
+  } else if (initializer.kind == Initializer::Kind::uniform) {
     for (std::size_t i = 0; i < values.size(); ++i) {
       values[i] = scale * (2 * core::random_uniform(key, i) - 1);
     }
@@ -102,7 +102,7 @@ TensorMap initial_state(const Network& network, std::uint64_t seed) {
       key = core::random_bits(key, static_cast<unsigned char>(letter));
     }
     Tensor& tensor = state[name] = Tensor(DType::float32, spec.shape);
-    draw(spec.initialiser, key, tensor.values<float>());
+    draw(spec.initializer, key, tensor.values<float>());
     if (node.signature().counts_batches) {
       state[counter_name(node)] = Tensor(DType::int64, {});
     }

@@ -21,7 +21,7 @@ bool name_matches(const std::string& pattern, const std::string& tensor);
 
 TensorMap initial_state(const Network& network, std::uint64_t seed);
 
-/// Of all parameters, statistics and counters.
+/// The names of all parameters, statistics and counters.
 std::set<std::string, std::less<>> state_names(const Network& network);
 
 /// Throws a DataError that names each missing, extra or misshapen tensor. Counters may be missing.

@@ -1,6 +1,6 @@
 #include <millrace/plan.hpp>
 
-#include "nn/custom.hpp"
+#include "nn/layers/custom.hpp"
 #include "plan/lower/lowering.hpp"
 #include "plan/predict/work.hpp"
 #include "plan/request.hpp"
@@ -22,8 +22,8 @@ void cut(Program& program) {
           : planning::cuts_by_name(program.network, options.split_before);
   program.graph = planning::make_stage_graph(program.network, cuts);
   options.split_before.clear();
-  for (const int group : cuts) {
-    options.split_before.push_back(program.network.nodes[program.graph.groups[group]].name);
+  for (const int layer : cuts) {
+    options.split_before.push_back(program.network.nodes[program.graph.layers[layer]].name);
   }
 }
 
@@ -79,26 +79,26 @@ std::vector<StageInfo> Plan::stages() const {
   const planning::StageGraph& graph = program_->graph;
   std::vector<StageInfo> infos;
   for (int stage = 0; stage < graph.stages(); ++stage) {
-    const auto node = [&](int group) -> const nn::Node& {
-      return program_->network.nodes[graph.groups[group]];
+    const auto node = [&](int layer) -> const nn::Node& {
+      return program_->network.nodes[graph.layers[layer]];
     };
     StageInfo& info = infos.emplace_back();
     info.first_layer = node(graph.edges[stage]).name;
     info.last_layer = node(graph.edges[stage + 1] - 1).name;
     info.device = program_->stages[stage].device;
     info.slots = program_->stages[stage].slots;
-    for (int group = graph.edges[stage]; group < graph.edges[stage + 1]; ++group) {
-      for (const nn::StateSpec& parameter : node(group).signature().parameters) {
+    for (int layer = graph.edges[stage]; layer < graph.edges[stage + 1]; ++layer) {
+      for (const nn::StateSpec& parameter : node(layer).signature().parameters) {
         info.parameters += element_count(parameter.shape);
       }
     }
     const planning::StageCode& code =
         (program_->training.empty() ? program_->evaluation : program_->training)[stage];
     const std::int64_t rows = program_->largest_rows();
-    for (const std::vector<planning::Step>& steps : code.phases) {
-      for (const planning::Step& step : steps) {
-        const planning::Work work =
-            planning::step_work(program_->network, code, step, rows, options().precision);
+    for (const std::vector<planning::Instruction>& instructions : code.phases) {
+      for (const planning::Instruction& instruction : instructions) {
+        const planning::Work work = planning::instruction_work(program_->network, code, instruction,
+                                                               rows, options().precision);
         info.flops_per_row += work.flops / static_cast<double>(rows);
         info.bytes_per_row += work.bytes / static_cast<double>(rows);
       }

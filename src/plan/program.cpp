@@ -3,6 +3,14 @@
 #include "support/text.hpp"
 
 namespace millrace::planning {
+std::span<const Instruction> Program::instructions(SegmentKind kind, const Command& command) const {
+  if (command.kind != CommandKind::compute) {
+    return {};
+  }
+  const std::vector<Instruction>& phase = code(kind, command.stage).instructions(command.phase);
+  return {phase.begin() + command.first_instruction, phase.begin() + command.end_instruction};
+}
+
 core::Exchange exchange_of(const Program& program, const Command& collective) {
   if (collective.payload != Payload::bucket) {
     return core::Exchange::all_gather;
@@ -16,7 +24,8 @@ Action action_of(const Program& program, SegmentKind segment, const Command& com
   if (command.phase == Phase::forward) {
     kind = ActionKind::forward;
   } else if (command.phase == Phase::backward) {
-    kind = code.steps(Phase::weights).empty() ? ActionKind::backward : ActionKind::input_gradient;
+    kind = code.instructions(Phase::weights).empty() ? ActionKind::backward
+                                                     : ActionKind::input_gradient;
   }
   return {command.stage, kind, command.micro_batch};
 }

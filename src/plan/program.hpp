@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -38,9 +39,9 @@ struct Range {
 };
 
 enum class CommandKind : std::uint8_t {
-  compute,  ///< A run of a stage's steps.
+  compute,  ///< A run of a stage's instructions.
   squares,  ///< The sums of squares of the gradient slices in a share.
-  norm,     ///< Their sum over the model.
+  norm,     ///< Adds those sums over the whole model, for clipping.
   refresh,  ///< After a sharded update: clears the stage's gradients, and rounds its weights.
   update,   ///< The optimizer, on a share.
   copy,     ///< From reads[0] to writes[0], of which one may be on the host.
@@ -86,8 +87,8 @@ struct Command {
   SlotPair slot_pair;
 
   Phase phase = Phase::forward;
-  int first_step = 0;
-  int end_step = 0;
+  int first_instruction = 0;
+  int end_instruction = 0;
   int share = 0;  ///< Among those of its stage and replica.
 
   Payload payload = Payload::none;
@@ -104,8 +105,8 @@ struct Command {
 
 /// Segments may follow each other in any order. Those that a plan does not need are empty.
 enum class SegmentKind : std::uint8_t {
-  forward_backward,  ///< With the all-reduce, overlapped.
-  accumulate,        ///< Without it.
+  forward_backward,  ///< All passes of a step, with the all-reduce overlapping them.
+  accumulate,        ///< The same passes without the all-reduce.
   reduce,
   clip,
   update,
@@ -125,9 +126,9 @@ struct ActivationLayout {
   std::int64_t scratch = 0;
 };
 
-/// Part of a stage's flat gradients, final once the steps before `end_step` have run.
+/// Part of a stage's flat gradients, final once the instructions before `end_instruction` have run.
 struct Bucket {
-  int end_step = 0;
+  int end_instruction = 0;
   int first_node = 0;
   std::int64_t begin = 0;
   std::int64_t end = 0;
@@ -162,7 +163,7 @@ struct StageLayout {
   std::vector<Bucket> buckets;  ///< In the order in which the last backward pass completes them.
   std::vector<std::vector<Share>> shares;  ///< By replica.
   ActivationLayout training;
-  ActivationLayout evaluation;  ///< In the same space.
+  ActivationLayout evaluation;  ///< Reuses the space of `training`.
 };
 
 /// Element offsets in its stage's flat buffers.
@@ -187,7 +188,7 @@ struct Program {
   PlanOptions options;
   nn::Network network;
   StageGraph graph;
-  std::vector<std::vector<Rows>> rows;  ///< This and the next are per replica.
+  std::vector<std::vector<Rows>> rows;  ///< By replica, as are the schedules.
   std::vector<Schedule> schedules;
   std::vector<StageCode> training;  ///< Per stage. Empty in a plan for inference.
   std::vector<StageCode> evaluation;
@@ -224,6 +225,9 @@ struct Program {
   [[nodiscard]] const StageCode& code(SegmentKind kind, int stage) const {
     return (kind == SegmentKind::evaluate ? evaluation : training)[stage];
   }
+  /// What a compute command runs. Other commands have no instructions.
+  [[nodiscard]] std::span<const Instruction> instructions(SegmentKind kind,
+                                                          const Command& command) const;
   [[nodiscard]] const ActivationLayout& activations(SegmentKind kind, int stage) const {
     return kind == SegmentKind::evaluate ? stages[stage].evaluation : stages[stage].training;
   }
@@ -234,7 +238,8 @@ struct Program {
 
 core::Exchange exchange_of(const Program& program, const Command& collective);
 
-/// Of a compute command. Where a stage keeps its weight gradients apart, B counts as I and then W.
+/// The schedule's action that a compute command belongs to. Where a stage runs its weight gradients
+/// apart, a whole backward action shows as an input gradient and then a weight gradient.
 Action action_of(const Program& program, SegmentKind segment, const Command& command);
 
 /// "gradient of layer2.3.bn3": what a copy or a collective carries.

@@ -1,44 +1,42 @@
 #include "runtime/eager_launcher.hpp"
 
+#include <algorithm>
+
 namespace millrace::runtime {
 
 using planning::Command;
 using planning::CommandKind;
+using planning::Instruction;
+using planning::InstructionKind;
 using planning::kNone;
 using planning::SegmentKind;
-using planning::Step;
-using planning::StepKind;
 
 bool EagerLauncher::can_capture(SegmentKind segment, const Command& command) const {
-  for (int index = command.first_step; index < command.end_step; ++index) {
-    const Step& step = program_.code(segment, command.stage).steps(command.phase)[index];
-    if (step.kind != StepKind::sum &&
-        !program_.network.nodes[step.node].signature().runs.in_graphs) {
-      return false;
-    }
-  }
-  return true;
+  return std::ranges::all_of(program_.instructions(segment, command), [&](const Instruction& each) {
+    return each.kind == InstructionKind::sum ||
+           program_.network.nodes[each.node].signature().support.graphs;
+  });
 }
 
 void EagerLauncher::enqueue(SegmentKind segment, const Command& command) {
   const int device = command.device();
   core::Ops& ops = resources_.ops(device);
   if (command.kind == CommandKind::compute) {
-    const std::vector<Step>& steps = program_.code(segment, command.stage).steps(command.phase);
-    for (int index = command.first_step; index < command.end_step; ++index) {
-      enqueue_step(segment, command, steps[index]);
+    for (const Instruction& instruction : program_.instructions(segment, command)) {
+      enqueue_instruction(segment, command, instruction);
     }
   } else if (command.kind == CommandKind::squares) {
     const planning::StageLayout& stage = program_.stages[command.stage];
     const planning::Share& share = program_.share_of(command);
-    ops.slice_squares(share.slice_count,
-                      resources_.at<core::ParameterSlice>(device, stage.slices) + share.first_slice,
-                      resources_.at<float>(device, stage.gradients) + share.begin,
-                      resources_.at<double>(device, command.writes[0].begin));
+    ops.run(core::SliceSquares{
+        share.slice_count,
+        resources_.at<core::ParameterSlice>(device, stage.slices) + share.first_slice,
+        resources_.at<float>(device, stage.gradients) + share.begin,
+        resources_.at<double>(device, command.writes[0].begin)});
   } else if (command.kind == CommandKind::norm) {
-    ops.sum(command.reads[0].bytes() / size_of(DType::float64),
-            resources_.at<double>(device, command.reads[0].begin),
-            resources_.at<double>(device, command.writes[0].begin));
+    ops.run(core::Sum{command.reads[0].bytes() / size_of(DType::float64),
+                      resources_.at<double>(device, command.reads[0].begin),
+                      resources_.at<double>(device, command.writes[0].begin)});
   } else if (command.kind == CommandKind::refresh) {
     enqueue_refresh(command);
   } else {
@@ -46,7 +44,8 @@ void EagerLauncher::enqueue(SegmentKind segment, const Command& command) {
   }
 }
 
-void EagerLauncher::enqueue_step(SegmentKind segment, const Command& command, const Step& step) {
+void EagerLauncher::enqueue_instruction(SegmentKind segment, const Command& command,
+                                        const Instruction& instruction) {
   const auto address = [&](int buffer) -> void* {
     return buffer == kNone
                ? nullptr
@@ -59,29 +58,29 @@ void EagerLauncher::enqueue_step(SegmentKind segment, const Command& command, co
       addresses.push_back(address(buffer));
     }
   };
-  const nn::Node& node = program_.network.nodes[step.node];
+  const nn::Node& node = program_.network.nodes[instruction.node];
   pass_.ops = &resources_.ops(command.device());
   pass_.rows = command.rows.count;
-  pass_.output = address(step.output);
-  pass_.output_gradient = {address(step.terms[0]), address(step.terms[1])};
-  if (step.kind == StepKind::sum) {
-    pass_.ops->add(pass_.rows * element_count(node.shape()), pass_.output_gradient, false,
-                   pass_.output);
+  pass_.output = address(instruction.output);
+  pass_.output_gradient = {address(instruction.terms[0]), address(instruction.terms[1])};
+  if (instruction.kind == InstructionKind::sum) {
+    pass_.ops->run(core::Add{pass_.rows * element_count(node.shape()), pass_.output_gradient, false,
+                             pass_.output});
     return;
   }
-  pass_.mode = segment == SegmentKind::evaluate   ? core::Mode::evaluate
-               : step.kind == StepKind::recompute ? core::Mode::recompute
-                                                  : core::Mode::train;
-  pass_.key = static_cast<const core::RandomKey*>(address(step.key));
-  bind(pass_.inputs, step.inputs);
-  bind(pass_.saved, step.saved);
-  bind(pass_.input_gradients, step.input_gradients);
-  bind_state(command, step.node);
+  pass_.mode = segment == SegmentKind::evaluate                 ? Mode::evaluate
+               : instruction.kind == InstructionKind::recompute ? Mode::recompute
+                                                                : Mode::train;
+  pass_.key = static_cast<const core::RandomKey*>(address(instruction.key));
+  bind(pass_.inputs, instruction.inputs);
+  bind(pass_.saved, instruction.saved);
+  bind(pass_.input_gradients, instruction.input_gradients);
+  bind_state(command, instruction.node);
   pass_.device = &resources_.device(command.device()).info();
   pass_.stream = &resources_.stream(command.stream);
   pass_.precision = program_.options.precision;
   pass_.workspace = resources_.at(command.device(), program_.layout_of(command.device()).workspace);
-  node.layer->run(step.pass(), pass_);
+  node.layer->run(instruction.pass(), pass_);
 }
 
 void EagerLauncher::bind_state(const Command& command, int node) {
@@ -119,18 +118,18 @@ void EagerLauncher::enqueue_update(const Command& command) const {
                : nullptr;
   };
   auto* rounded = resources_.at<std::uint16_t>(device, stage.rounded_weights);
-  resources_.ops(device).update(
-      {.kind = optimizer_,
-       .slice_count = share.slice_count,
-       .slices = resources_.at<core::ParameterSlice>(device, stage.slices) + share.first_slice,
-       .scalars = resources_.at<core::UpdateScalars>(device, layout.scalars),
-       .squared_norm = resources_.at<double>(device, layout.squared_norm),
-       .weights = resources_.at<float>(device, stage.weights) + share.begin,
-       .gradients = resources_.at<float>(device, stage.gradients) + share.begin,
-       .first_moment = moment(0),
-       .second_moment = moment(1),
-       .rounded_weights = rounded == nullptr ? nullptr : rounded + share.begin,
-       .not_finite = resources_.at<std::int32_t>(device, layout.not_finite)});
+  resources_.ops(device).run(core::Update{
+      .kind = optimizer_,
+      .slice_count = share.slice_count,
+      .slices = resources_.at<core::ParameterSlice>(device, stage.slices) + share.first_slice,
+      .scalars = resources_.at<core::UpdateScalars>(device, layout.scalars),
+      .squared_norm = resources_.at<double>(device, layout.squared_norm),
+      .weights = resources_.at<float>(device, stage.weights) + share.begin,
+      .gradients = resources_.at<float>(device, stage.gradients) + share.begin,
+      .first_moment = moment(0),
+      .second_moment = moment(1),
+      .rounded_weights = rounded == nullptr ? nullptr : rounded + share.begin,
+      .not_finite = resources_.at<std::int32_t>(device, layout.not_finite)});
 }
 
 void EagerLauncher::enqueue_refresh(const Command& command) const {
@@ -142,11 +141,12 @@ void EagerLauncher::enqueue_refresh(const Command& command) const {
                    stage.parameters * size_of(DType::float32));
   }
   if (stage.rounded_weights != kNone && stage.parameters > 0) {
-    resources_.ops(device).convert_input({.positions = stage.parameters / core::kParameterAlignment,
-                                          .channels = core::kParameterAlignment,
-                                          .padded_channels = core::kParameterAlignment,
-                                          .x = resources_.at(device, stage.weights),
-                                          .y = resources_.at(device, stage.rounded_weights)});
+    resources_.ops(device).run(
+        core::InputConversion{.positions = stage.parameters / core::kParameterAlignment,
+                              .channels = core::kParameterAlignment,
+                              .padded_channels = core::kParameterAlignment,
+                              .x = resources_.at(device, stage.weights),
+                              .y = resources_.at(device, stage.rounded_weights)});
   }
 }
 

@@ -19,8 +19,8 @@ class EagerLauncher {
   void enqueue(planning::SegmentKind segment, const planning::Command& command);
 
  private:
-  void enqueue_step(planning::SegmentKind segment, const planning::Command& command,
-                    const planning::Step& step);
+  void enqueue_instruction(planning::SegmentKind segment, const planning::Command& command,
+                           const planning::Instruction& instruction);
   void bind_state(const planning::Command& command, int node);
   void enqueue_update(const planning::Command& command) const;
   void enqueue_refresh(const planning::Command& command) const;

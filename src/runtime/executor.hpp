@@ -14,7 +14,7 @@ namespace millrace::runtime {
 /// One run executes, one waits behind it, and the host fills a third.
 constexpr int kRunsInFlight = 3;
 
-/// A caller's memory that holds the start of an upload. The rest of it is zeros.
+/// A caller's memory that an upload reads. If it is shorter than the upload, zeros follow it.
 struct Borrowed {
   const std::byte* data = nullptr;
   std::int64_t bytes = 0;
@@ -30,7 +30,7 @@ struct HostIo {
   /// Optional: memory that keeps an upload's bytes until the run has ended or, if it is pageable,
   /// has been issued. Where its data is null, `fill` is called.
   std::function<Borrowed(const planning::Command&)> borrow;
-  std::vector<std::shared_ptr<const void>> owners;  ///< Of that memory.
+  std::vector<std::shared_ptr<const void>> owners;  ///< They keep the borrowed memory alive.
   /// Reads a download's bytes, once the run has ended. What it throws becomes the failure.
   std::function<void(const planning::Command&, const std::byte*)> collect;
   /// Called last, and once, with the executor's failure if it has one.
@@ -51,7 +51,7 @@ class Observer : public core::Interface {
 /// stays failed: each call but the destructor throws that failure again.
 class Executor {
  public:
-  /// Counts runs from 1.
+  /// Names a run, for waiting on it. Runs are numbered from 1.
   using Ticket = std::int64_t;
 
   /// The pinned memory that an executor of this program allocates.
@@ -72,7 +72,7 @@ class Executor {
 
   /// Enqueues what is no part of a segment. If that fails, so does the executor.
   void enqueue(const std::function<void()>& work);
-  /// Calls `use` for each event that ends an upload stream's part of a run which is not complete.
+  /// Calls `use` with the events that mark the end of a run's uploads, unless it is complete.
   void after_uploads(Ticket ticket, const std::function<void(core::Event&)>& use);
 
   [[nodiscard]] const Resources& resources() const { return resources_; }
@@ -89,8 +89,9 @@ class Executor {
     Ticket user = 0;
   };
 
+  /// What the executor keeps for one segment.
   struct Track {
-    std::vector<std::string> labels;  ///< This and the next are by command.
+    std::vector<std::string> labels;  ///< By command, as are the offsets.
     std::vector<std::int64_t> host_offsets;
     std::vector<int> host_streams;
     std::vector<std::size_t> uploads;
@@ -127,7 +128,7 @@ class Executor {
   std::vector<Track> tracks_;  ///< By segment.
   std::vector<core::Collective::Part> parts_;
   std::deque<Running> running_;
-  /// Of the runs that a failure ended. The devices may still be reading that memory.
+  /// The borrowed memory of the runs that a failure ended. The devices may still be reading it.
   std::vector<std::shared_ptr<const void>> abandoned_;
   Ticket completed_ = 0;
   std::exception_ptr failure_;

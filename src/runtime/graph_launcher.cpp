@@ -18,7 +18,8 @@ using planning::SegmentKind;
 auto run_key(SegmentKind segment, const Command& command) {
   return std::tuple(segment == SegmentKind::evaluate, command.stream, command.kind, command.stage,
                     command.phase, command.slot_pair.slot, command.slot_pair.hold,
-                    command.rows.count, command.first_step, command.end_step, command.share,
+                    command.rows.count, command.first_instruction, command.end_instruction,
+                    command.share,
                     command.kind == planning::CommandKind::norm ? command.writes[0].begin : 0);
 }
 
@@ -34,9 +35,9 @@ std::vector<GraphLauncher::Sample> distinct_phases(const Resources& resources) {
     for (Command command : program.segment(segment).commands) {
       command.slot_pair = {};
       if (command.kind == planning::CommandKind::compute) {
-        command.first_step = 0;
-        command.end_step =
-            static_cast<int>(program.code(segment, command.stage).steps(command.phase).size());
+        command.first_instruction = 0;
+        command.end_instruction = static_cast<int>(
+            program.code(segment, command.stage).instructions(command.phase).size());
       }
       if (command.runs_kernels() && resources.local().owns(command.device()) &&
           seen.insert(run_key(segment, command)).second) {
@@ -44,8 +45,8 @@ std::vector<GraphLauncher::Sample> distinct_phases(const Resources& resources) {
       }
     }
   }
-  // They share the slot, so each size has its turn: a gradient pass must find what the forward pass
-  // saved, which may be indices.
+  // All samples use slot 0, so one size must finish before the next begins. Otherwise a gradient
+  // pass would read what a forward pass of another size saved, and that may hold indices.
   std::stable_sort(samples.begin(), samples.end(), [](const auto& a, const auto& b) {
     return a.second.rows.count > b.second.rows.count;
   });
@@ -96,7 +97,8 @@ void GraphLauncher::warm_up(const std::vector<Sample>& samples) {
     for (int device = resources_.local().first_device; device < resources_.local().end_device;
          ++device) {
       const planning::DeviceLayout& layout = program.layout_of(device);
-      resources_.zero(device, layout.activations, layout.memory.activations);  // Valid as labels.
+      resources_.zero(device, layout.activations,
+                      layout.memory.activations);  // 0 is a valid label.
     }
     for (const auto& [segment, command] : samples) {
       if ((segment == SegmentKind::evaluate) == evaluating) {
@@ -125,20 +127,20 @@ void GraphLauncher::capture() {
   }
 }
 
-/// One graph, unless a layer cannot be captured: then one for each run of steps around it.
+/// One graph, unless a layer cannot be captured: then one for each run of instructions around it.
 GraphLauncher::Pieces GraphLauncher::capture(SegmentKind segment, const Command& command) {
   Pieces pieces;
   pieces.push_back({command});
-  Command step = command;
+  Command single = command;
   bool before = false;
-  for (int index = command.first_step; index < command.end_step; ++index) {
-    step.first_step = index;
-    step.end_step = index + 1;
-    const bool capturable = eager_.can_capture(segment, step);
-    if (index > command.first_step && capturable != before) {
-      pieces.back().command.end_step = index;
+  for (int index = command.first_instruction; index < command.end_instruction; ++index) {
+    single.first_instruction = index;
+    single.end_instruction = index + 1;
+    const bool capturable = eager_.can_capture(segment, single);
+    if (index > command.first_instruction && capturable != before) {
+      pieces.back().command.end_instruction = index;
       pieces.push_back({command});
-      pieces.back().command.first_step = index;
+      pieces.back().command.first_instruction = index;
     }
     before = capturable;
   }

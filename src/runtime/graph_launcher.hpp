@@ -17,7 +17,7 @@ class GraphLauncher {
   void launch(planning::SegmentKind segment, std::size_t position);
 
  private:
-  /// Some of a command's steps, with their graph if they can be captured.
+  /// Some of a command's instructions, with their graph if they can be captured.
   struct Piece {
     planning::Command command;
     std::unique_ptr<core::Graph> graph;

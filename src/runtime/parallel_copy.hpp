@@ -36,7 +36,7 @@ class ParallelCopy {
   void work();
 
   std::deque<Slice> slices_;
-  std::deque<std::size_t> part_ends_;  ///< In slices, of the parts that have not been awaited.
+  std::deque<std::size_t> part_ends_;  ///< The slice at which each part not yet awaited ends.
   std::size_t awaited_ = 0;
   std::atomic<std::size_t> claimed_ = 0;
   std::vector<std::jthread> helpers_;  ///< Last, so that they end first.

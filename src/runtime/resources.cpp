@@ -5,7 +5,7 @@
 #include <set>
 #include <tuple>
 
-#include "nn/custom.hpp"
+#include "nn/layers/custom.hpp"
 #include "support/text.hpp"
 
 namespace millrace::runtime {
@@ -157,8 +157,8 @@ void Resources::create_ops(core::OpsOptions options, const std::vector<std::byte
     std::set<std::tuple<int, int, planning::Phase, int, int, std::int64_t>> seen;
     for (const planning::Command& command : program_.segments[index].commands) {
       if (command.kind == planning::CommandKind::compute && local_.owns(command.device()) &&
-          seen.emplace(command.stream, command.stage, command.phase, command.first_step,
-                       command.end_step, command.rows.count)
+          seen.emplace(command.stream, command.stage, command.phase, command.first_instruction,
+                       command.end_instruction, command.rows.count)
               .second) {
         prepare(static_cast<planning::SegmentKind>(index), command);
       }
@@ -167,19 +167,18 @@ void Resources::create_ops(core::OpsOptions options, const std::vector<std::byte
 }
 
 void Resources::prepare(planning::SegmentKind segment, const planning::Command& command) const {
-  for (int index = command.first_step; index < command.end_step; ++index) {
-    const planning::Step& step = program_.code(segment, command.stage).steps(command.phase)[index];
-    if (step.kind == planning::StepKind::sum) {
+  for (const planning::Instruction& instruction : program_.instructions(segment, command)) {
+    if (instruction.kind == planning::InstructionKind::sum) {
       continue;
     }
-    const nn::Node& node = program_.network.nodes[step.node];
+    const nn::Node& node = program_.network.nodes[instruction.node];
     const auto in_context = [&](const Error& error) {
       return fmt::format("layer '{}' (stage {}, {}, micro-batches of {} rows): {}", node.name,
                          command.stage, device(command.device()).info().name, command.rows.count,
                          error.what());
     };
     try {
-      node.layer->prepare(ops(command.device()), step.pass(), command.rows.count);
+      node.layer->prepare(ops(command.device()), instruction.pass(), command.rows.count);
     } catch (const OutOfMemory& error) {
       throw OutOfMemory(in_context(error));
     } catch (const InvalidArgument& error) {
@@ -288,7 +287,7 @@ void Resources::zero(int device, std::int64_t offset, std::int64_t bytes) const 
   }
 }
 
-// Through the workspace, as an upload goes: a GPU that is not ours has no stream of ours.
+// The tensor may lie on a GPU where we have no stream, so it is first copied to our workspace.
 Tensor Resources::fetch(const TensorView& view) const {
   if (view.residence != Residence::gpu) {
     return Tensor(view);

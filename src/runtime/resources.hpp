@@ -45,7 +45,7 @@ class Resources {
   [[nodiscard]] const LocalReplicas& local() const { return local_; }
   [[nodiscard]] bool spans_processes() const { return processes_.size() > 1; }
   [[nodiscard]] int spare_cores() const { return devices_.spare_cores(); }
-  /// Precedes each piece of work that needs the other processes. Throws if the job has failed.
+  /// Call this before any work that needs the other processes. Throws if the job has failed.
   void rely_on_peers() const;
 
   [[nodiscard]] core::Device& device(int device) const {
@@ -57,7 +57,7 @@ class Resources {
     return stream(planning::stream_of(device, planning::Lane::compute));
   }
   [[nodiscard]] core::Ops& ops(int device) const { return *ops_[device]; }
-  /// Over the devices that have this place in their replicas.
+  /// The collective that joins the devices at this position in every replica.
   [[nodiscard]] core::Collective& collective_at(int position) const {
     return *collectives_[position];
   }
@@ -65,8 +65,8 @@ class Resources {
     return *collectives_[program_.stages[stage].device];
   }
 
-  /// Lets each layer of a command choose how to run. The program's own commands have had that. An
-  /// error names the layer.
+  /// Lets each layer of a command choose how to run. The constructor does so for the program's own
+  /// commands. An error names the layer.
   void prepare(planning::SegmentKind segment, const planning::Command& command) const;
 
   /// Null for an offset of kNone.
@@ -83,7 +83,7 @@ class Resources {
 
   /// Holds later work on each compute stream until its device's other streams have got this far.
   void join_streams() const;
-  /// The same for a caller's stream, and all streams.
+  /// Holds later work on a caller's stream until all of these streams have got this far.
   void hold(CUstream_st* stream) const;
   /// Holds later work on all streams until a caller's event.
   void wait_for(CUevent_st* event) const;
@@ -98,7 +98,7 @@ class Resources {
  private:
   void require_memory(std::int64_t host_bytes) const;
   void create_streams();
-  /// With a workspace for each of this process's devices.
+  /// `workspaces` has an entry for each of this process's devices.
   void create_ops(core::OpsOptions options, const std::vector<std::byte*>& workspaces);
   void create_collectives();
   /// An event that has just been recorded on that stream.

@@ -12,7 +12,7 @@ namespace millrace::runtime {
 /// reads the same bytes in the same order as one process would.
 class ResultGather {
  public:
-  /// Whether a process's own downloads do not tell it all that the segment found.
+  /// Whether a process needs the other processes' downloads to know the segment's results.
   static bool is_needed(const Resources& resources, planning::SegmentKind segment);
   static bool is_download(const planning::Command& command);
 
@@ -20,7 +20,7 @@ class ResultGather {
 
   /// Enqueues this in place of the download at that position of the segment.
   void deposit(std::size_t position) const;
-  /// Follows the run's last deposit.
+  /// Enqueues the all-gather. Call it after the run's last deposit.
   void exchange() const;
   [[nodiscard]] bool arrived() const;
   /// Waits, then reads the downloads of all processes.
@@ -34,7 +34,7 @@ class ResultGather {
     std::unique_ptr<core::Event> filled;
   };
 
-  /// For the devices that have one place in their replicas.
+  /// The buffers of the devices that have the same position in their replicas.
   struct Route {
     std::int64_t share_bytes = 0;
     std::vector<Buffer> buffers;
@@ -48,7 +48,7 @@ class ResultGather {
   const Resources& resources_;
   const std::vector<planning::Command>& commands_;
   int width_;                                    ///< Devices in a replica.
-  std::map<int, Route> routes_;                  ///< By that place.
+  std::map<int, Route> routes_;                  ///< By position in a replica.
   std::map<std::size_t, std::int64_t> offsets_;  ///< By download: within its replica's share.
 };
 

@@ -15,7 +15,7 @@ enum class StateKind : std::uint8_t { parameters, statistics };
 template <typename Visit>
 void for_each_tensor(const planning::Program& program, StateKind kind, Visit visit) {
   const bool parameters = kind == StateKind::parameters;
-  for (const int index : program.graph.groups) {
+  for (const int index : program.graph.layers) {
     const nn::Node& node = program.network.nodes[index];
     const planning::NodeLayout& layout = program.nodes[index];
     const auto& specs = parameters ? node.signature().parameters : node.signature().statistics;

@@ -15,15 +15,7 @@ std::string model_fact(const nn::Network& network) {
     digest.add(fmt::format("{} {} {} {}", node.name, to_string(node.shape()),
                            support::join(node.absorbed), node.loss_weight));
     digest.add(std::as_bytes(std::span(node.inputs)));
-    if (const auto* input = std::get_if<InputOptions>(&node.recipe)) {
-      digest.add(to_string(input->dtype));
-      digest.add(std::as_bytes(std::span(input->mean)));
-      digest.add(std::as_bytes(std::span(input->deviation)));
-    } else if (const auto* norm = std::get_if<BatchNormOptions>(&node.recipe)) {
-      digest.add(fmt::format("{} {}", norm->momentum, norm->epsilon));
-    } else if (const auto* dropout = std::get_if<nn::DropoutRecipe>(&node.recipe)) {
-      digest.add(fmt::format("{}", dropout->probability));
-    }
+    digest.add(node.layer ? node.signature().settings : "");
     for (std::size_t i = 0; node.layer && i < node.signature().parameters.size(); ++i) {
       digest.add(to_string(node.signature().parameters[i].shape));
       parameters += element_count(node.signature().parameters[i].shape);

@@ -5,7 +5,7 @@
 
 #include "support/text.hpp"
 #include "train/batch.hpp"
-#include "train/pass_rig.hpp"
+#include "train/single_pass.hpp"
 
 namespace millrace::training {
 namespace {
@@ -108,7 +108,7 @@ void add_custom_score(const runtime::Resources& resources, int loss,
                       const std::vector<double>& prediction, const Shape& shape,
                       const Tensor& target, Evaluation& result) {
   const planning::Program& program = resources.program();
-  const std::vector<core::RowScore> scores = score_on(
+  const std::vector<RowScore> scores = score_on(
       resources.first_device(), program.options.precision, *program.network.nodes[loss].layer,
       {prediction.data(), DType::float64, shape}, target.view(), program.largest_rows());
   Score score;

@@ -132,8 +132,7 @@ void Score::add(const nn::Network& network, int loss_node, const std::byte* scor
   const nn::Node& node = network.nodes[loss_node];
   const Field& target = network.nodes[node.inputs[1]].field;
   const bool labelled = target.dtype == DType::int64;
-  for (const core::RowScore& row :
-       std::span(reinterpret_cast<const core::RowScore*>(scores), rows)) {
+  for (const RowScore& row : std::span(reinterpret_cast<const RowScore*>(scores), rows)) {
     loss += static_cast<double>(node.loss_weight) * row.loss;
     correct += labelled ? row.correct : 0;
   }

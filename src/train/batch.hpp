@@ -22,7 +22,7 @@ void check_labels_on_gpus(runtime::Executor& executor, const Batch& batch);
 runtime::HostIo upload_io(const nn::Network& network, const Batch& batch, std::int64_t offset,
                           bool with_targets);
 
-/// Sums of core::RowScore over rows and losses.
+/// Sums of RowScore over rows and losses.
 struct Score {
   double loss = 0;
   std::int64_t correct = 0;

@@ -301,7 +301,7 @@ void Engine::set_weights(const TensorMap& weights) {
   require_same_weights(weights, options_.processes);
   runtime::write_weights(resources_, weights);
   micro_batches_since_set_ = 0;
-  for (const int index : program_.graph.groups) {
+  for (const int index : program_.graph.layers) {
     const nn::Node& node = program_.network.nodes[index];
     if (node.signature().counts_batches) {
       const auto given = weights.find(nn::counter_name(node));

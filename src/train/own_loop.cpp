@@ -116,7 +116,7 @@ std::vector<ParameterView> Trainer::parameters() {
   std::vector<ParameterView> views;
   for (int replica = resources.local().first_replica; replica < resources.local().end_replica;
        ++replica) {
-    for (const int index : resources.program().graph.groups) {
+    for (const int index : resources.program().graph.layers) {
       for (std::size_t i = 0; i < resources.program().nodes[index].parameters.size(); ++i) {
         views.push_back(training::parameter_view(resources, replica, index, i));
       }

@@ -116,9 +116,9 @@ TEST_F(Backend, OffersExactlyThePrecisionsThatItLists) {
   const std::vector<Precision>& listed = devices[0]->info().precisions;
   for (const Precision precision : {Precision::fp32, Precision::tf32, Precision::bf16}) {
     if (std::count(listed.begin(), listed.end(), precision) == 0) {
-      EXPECT_ERROR(checks::Rig(*devices[0], precision), InvalidArgument, to_string(precision));
+      EXPECT_ERROR(checks::Runner(*devices[0], precision), InvalidArgument, to_string(precision));
     } else {
-      EXPECT_NO_THROW(checks::Rig(*devices[0], precision));
+      EXPECT_NO_THROW(checks::Runner(*devices[0], precision));
     }
   }
 }
@@ -321,7 +321,7 @@ TEST_F(Backend, AGraphRunsOncePerLaunchAndAFailedCaptureLeavesNoTrace) {
   const Lane lane(*devices[0], 3);
   const auto ops =
       lane.device.create_ops(*lane.stream, {.workspace = {workspace.get(), kWorkspace}});
-  const auto add = [&] { ops->add_bias(1, 3, bias.data(), lane.data()); };
+  const auto add = [&] { ops->run(core::AddBias{1, 3, bias.data(), lane.data()}); };
   bias.write({1, 2, 3});
   bias.stream->synchronize();
   lane.write({0, 0, 0});

@@ -11,48 +11,48 @@ namespace {
 
 class Primitive : public OnDevice, public testing::WithParamInterface<std::string> {
  protected:
-  using Body = std::function<void(const Setting&, const checks::Case&, checks::Job&)>;
+  using Body = std::function<void(const Setting&, const checks::Case&, checks::Call&)>;
 
   /// Visits the last case and every `stride`th one before it.
-  static void for_each_job(std::int64_t stride, const Body& body) {
+  static void for_each_call(std::int64_t stride, const Body& body) {
     const std::vector<checks::Case> cases = cases_of(GetParam());
     for_each_setting([&](const Setting& setting) {
       for (std::int64_t i = std::ssize(cases) - 1; i >= 0; i -= stride) {
-        checks::Job job = checks::make_job(cases[i], setting.precision);
-        SCOPED_TRACE(job.detail);
-        body(setting, cases[i], job);
+        checks::Call call = checks::make_call(cases[i], setting.precision);
+        SCOPED_TRACE(call.detail);
+        body(setting, cases[i], call);
       }
     });
   }
 };
 
 TEST_P(Primitive, MatchesTheFloat64Reference) {
-  for_each_job(1, [](const Setting& setting, const checks::Case& entry, const checks::Job& job) {
-    const checks::Buffers out = setting.rig.run(job);
-    const Expected expected = reference(entry, job);
+  for_each_call(1, [](const Setting& setting, const checks::Case& entry, const checks::Call& call) {
+    const checks::Buffers out = setting.runner.run(call);
+    const Expected expected = reference(entry, call);
     ASSERT_EQ(out.size(), expected.size());
     for (const auto& [name, values] : expected) {
-      EXPECT_LE(checks::error_beyond_rounding(out.at(name), values), job.tolerance) << name;
+      EXPECT_LE(checks::error_beyond_rounding(out.at(name), values), call.tolerance) << name;
     }
   });
 }
 
 TEST_P(Primitive, GivesTheSameBitsAtOtherAddressesAndInAGraph) {
-  for_each_job(5, [](const Setting& setting, const checks::Case&, const checks::Job& job) {
-    const checks::Buffers first = setting.rig.run(job);
-    const checks::RunOptions again{.graph = setting.traits.graphs, .shift = 3 * core::kAlignment};
-    EXPECT_TRUE(checks::same_bits(setting.rig.run(job, again), first));
+  for_each_call(5, [](const Setting& setting, const checks::Case&, const checks::Call& call) {
+    const checks::Buffers first = setting.runner.run(call);
+    const core::RigOptions again{.graph = setting.traits.graphs, .shift = 3 * core::kAlignment};
+    EXPECT_TRUE(checks::same_bits(setting.runner.run(call, again), first));
   });
 }
 
 /// Plants NaN in the middle of one input. Returns how many outputs it should reach.
-std::int64_t check_nan(checks::Rig& rig, const checks::Case& entry, checks::Job job,
+std::int64_t check_nan(checks::Runner& runner, const checks::Case& entry, checks::Call call,
                        const std::string& input) {
-  checks::Values& values = job.values(input);
+  checks::Values& values = call.values(input);
   values[values.size() / 2] = NAN;
-  const checks::Buffers out = rig.run(job);
+  const checks::Buffers out = runner.run(call);
   std::int64_t reached = 0;
-  for (const auto& [name, expected] : reference(entry, job)) {
+  for (const auto& [name, expected] : reference(entry, call)) {
     const checks::Values& actual = out.at(name).values;
     std::int64_t lost = 0;
     for (std::size_t i = 0; i < expected.size(); ++i) {
@@ -71,11 +71,11 @@ TEST_P(Primitive, PassesNanOn) {
                                    "residual", "values", "dy", "prediction", "gradients"};
   std::int64_t reached = 0;
   const std::int64_t stride = cases_of(GetParam()).size() > 20 ? 5 : 1;
-  for_each_job(
-      stride, [&](const Setting& setting, const checks::Case& entry, const checks::Job& job) {
-        for (const auto& [name, buffer] : job.buffers) {
+  for_each_call(
+      stride, [&](const Setting& setting, const checks::Case& entry, const checks::Call& call) {
+        for (const auto& [name, buffer] : call.buffers) {
           if (data.contains(name) && buffer.dtype != DType::uint8 && buffer.values.size() < 2000) {
-            reached += check_nan(setting.rig, entry, job, name);
+            reached += check_nan(setting.runner, entry, call, name);
           }
         }
       });
@@ -84,7 +84,7 @@ TEST_P(Primitive, PassesNanOn) {
 
 std::vector<std::string> primitive_names() {
   std::vector<std::string> names;
-  for (const checks::Primitive& primitive : checks::primitives()) {
+  for (const checks::PrimitiveCases& primitive : checks::primitives()) {
     names.push_back(primitive.name);
   }
   return names;

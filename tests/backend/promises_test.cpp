@@ -10,22 +10,22 @@ namespace millrace::test {
 namespace {
 
 using checks::Buffers;
-using checks::Job;
-using checks::make_job;
+using checks::Call;
+using checks::make_call;
 using checks::Role;
 using Promise = OnDevice;
 
-/// Visits the jobs of a primitive that have the buffer `name`.
-void for_each_job_with(const std::string& primitive, const std::string& name,
-                       const std::function<void(checks::Rig&, Job&)>& body) {
+/// Visits the calls of a primitive that have the buffer `name`.
+void for_each_call_with(const std::string& primitive, const std::string& name,
+                        const std::function<void(checks::Runner&, Call&)>& body) {
   const std::vector<checks::Case> cases = cases_of(primitive);
   int visited = 0;
   for_each_setting([&](const Setting& setting) {
     // A stride of 3 meets every combination of options, whose periods are powers of two.
     for (std::int64_t i = std::ssize(cases) - 1; i >= 0; i -= 3) {
-      if (Job job = make_job(cases[i], setting.precision); job.has(name)) {
-        SCOPED_TRACE(primitive + ", " + job.detail);
-        body(setting.rig, job);
+      if (Call call = make_call(cases[i], setting.precision); call.has(name)) {
+        SCOPED_TRACE(primitive + ", " + call.detail);
+        body(setting.runner, call);
         ++visited;
       }
     }
@@ -36,8 +36,8 @@ void for_each_job_with(const std::string& primitive, const std::string& name,
 TEST_F(Promise, TwoTermsEqualTheirStoredSum) {
   for (const char* primitive :
        {"batch_norm_backward", "relu_backward", "max_pool_backward", "average_pool_backward"}) {
-    for_each_job_with(primitive, "term2", [](checks::Rig& rig, const Job& job) {
-      EXPECT_TRUE(checks::same_bits(rig.run(job), rig.run(checks::with_one_term(job))));
+    for_each_call_with(primitive, "term2", [](checks::Runner& runner, const Call& call) {
+      EXPECT_TRUE(checks::same_bits(runner.run(call), runner.run(checks::with_one_term(call))));
     });
   }
 }
@@ -51,13 +51,15 @@ TEST_F(Promise, OptionalOutputsChangeNothingElse) {
       {"cross_entropy", {"gradient"}},
       {"mse", {"gradient"}}};
   for (const auto& omission : omissions) {
-    for_each_job_with(omission.first, omission.second.front(), [&](checks::Rig& rig, Job& job) {
-      const Buffers all = rig.run(job);
-      for (const std::string& name : omission.second) {
-        job.buffers.erase(name);
-      }
-      EXPECT_TRUE(checks::same_bits(rig.run(job), all)) << "without " << omission.second.back();
-    });
+    for_each_call_with(omission.first, omission.second.front(),
+                       [&](checks::Runner& runner, Call& call) {
+                         const Buffers all = runner.run(call);
+                         for (const std::string& name : omission.second) {
+                           call.buffers.erase(name);
+                         }
+                         EXPECT_TRUE(checks::same_bits(runner.run(call), all))
+                             << "without " << omission.second.back();
+                       });
   }
 }
 
@@ -65,12 +67,12 @@ TEST_F(Promise, RecomputingEqualsTraining) {
   for_each_setting([](const Setting& setting) {
     for (const checks::Case& any : cases_of("batch_norm_forward")) {
       auto entry = std::get<checks::NormForwardCase>(any);
-      if (entry.mode == core::Mode::train && entry.relu) {
-        const Job job = make_job(entry, setting.precision);
-        entry.mode = core::Mode::recompute;
-        EXPECT_TRUE(checks::same_bits(setting.rig.run(make_job(entry, setting.precision)),
-                                      setting.rig.run(job)))
-            << job.detail;
+      if (entry.mode == Mode::train && entry.relu) {
+        const Call call = make_call(entry, setting.precision);
+        entry.mode = Mode::recompute;
+        EXPECT_TRUE(checks::same_bits(setting.runner.run(make_call(entry, setting.precision)),
+                                      setting.runner.run(call)))
+            << call.detail;
       }
     }
   });
@@ -79,17 +81,18 @@ TEST_F(Promise, RecomputingEqualsTraining) {
 /// Shifts each channel so that rounding alone decides the sign of its first output.
 void check_borderline_mask(const Setting& setting, std::int64_t channels) {
   constexpr std::int64_t kPositions = 5;
-  Job forward = make_job(checks::NormForwardCase{kPositions, channels, core::Mode::train, true},
-                         setting.precision);
-  const Buffers statistics = setting.rig.run(forward);
+  Call forward = make_call(checks::NormForwardCase{kPositions, channels, Mode::train, true},
+                           setting.precision);
+  const Buffers statistics = setting.runner.run(forward);
   for (std::int64_t c = 0; c < channels; ++c) {
     forward.values("shift")[c] = static_cast<float>(
         (statistics.at("mean").values[c] - forward.values("x")[c]) *
         statistics.at("inverse_deviation").values[c] * forward.values("scale")[c]);
   }
-  const checks::Values y = setting.rig.run(forward).at("y").values;
+  const checks::Values y = setting.runner.run(forward).at("y").values;
 
-  Job backward = make_job(checks::NormBackwardCase{kPositions, channels, true}, setting.precision);
+  Call backward =
+      make_call(checks::NormBackwardCase{kPositions, channels, true}, setting.precision);
   for (const char* name : {"x", "scale", "shift"}) {
     backward.values(name) = forward.values(name);
   }
@@ -103,7 +106,7 @@ void check_borderline_mask(const Setting& setting, std::int64_t channels) {
   for (std::size_t i = 0; i < y.size(); ++i) {
     positive[i % channels] += y[i] > 0 ? 1 : 0;
   }
-  EXPECT_EQ(setting.rig.run(backward).at("dshift").values, positive);
+  EXPECT_EQ(setting.runner.run(backward).at("dshift").values, positive);
 }
 
 TEST_F(Promise, TheRecomputedReluMaskIsTheForwardPasses) {
@@ -117,10 +120,10 @@ TEST_F(Promise, MaxPoolingFindsARealPixelAmongInfinities) {
   for_each_setting([](const Setting& setting) {
     for (const std::int64_t channels : {3, 8}) {
       const checks::PoolCase entry{{{1, 4, 5, channels}, {3, 3, 2, 2, 1, 1}}, true};
-      Job job = make_job(entry, setting.precision);
-      std::fill(job.values("x").begin(), job.values("x").end(), -INFINITY);
-      const Buffers out = setting.rig.run(job);
-      for (const auto& [name, values] : reference(entry, job)) {
+      Call call = make_call(entry, setting.precision);
+      std::fill(call.values("x").begin(), call.values("x").end(), -INFINITY);
+      const Buffers out = setting.runner.run(call);
+      for (const auto& [name, values] : reference(entry, call)) {
         EXPECT_EQ(out.at(name).values, values) << name;
       }
     }
@@ -131,10 +134,10 @@ TEST_F(Promise, DropoutMasksDoNotDependOnHowRowsAreDivided) {
   for_each_setting([](const Setting& setting) {
     checks::DropoutCase entry{5, 37, 0.5F};
     const checks::Values whole =
-        setting.rig.run(make_job(entry, setting.precision)).at("mask").values;
+        setting.runner.run(make_call(entry, setting.precision)).at("mask").values;
     entry.rows = 2;
     entry.key.first_row += 3;
-    EXPECT_EQ(setting.rig.run(make_job(entry, setting.precision)).at("mask").values,
+    EXPECT_EQ(setting.runner.run(make_call(entry, setting.precision)).at("mask").values,
               checks::Values(whole.end() - 2 * entry.row_elements, whole.end()));
   });
 }
@@ -143,10 +146,10 @@ TEST_F(Promise, ASlicesSquaresDoNotDependOnTheOtherSlices) {
   for_each_setting([](const Setting& setting) {
     auto entry = std::get<checks::SquaresCase>(cases_of("slice_squares").back());
     const checks::Values all =
-        setting.rig.run(make_job(entry, setting.precision)).at("sums").values;
+        setting.runner.run(make_call(entry, setting.precision)).at("sums").values;
     entry.slices.erase(entry.slices.begin(), entry.slices.begin() + 2);
     const checks::Values rest =
-        setting.rig.run(make_job(entry, setting.precision)).at("sums").values;
+        setting.runner.run(make_call(entry, setting.precision)).at("sums").values;
     EXPECT_TRUE(std::equal(rest.begin() + 1, rest.end(), all.begin() + 3, all.end()));
   });
 }
@@ -156,23 +159,23 @@ void check_trajectory(const Setting& setting, checks::UpdateCase entry) {
   Buffers state;
   Expected expected;
   for (entry.step = 1; entry.step <= 4; ++entry.step) {
-    Job job = make_job(entry, setting.precision);
-    Job exact = job;
-    SCOPED_TRACE(job.detail);
+    Call call = make_call(entry, setting.precision);
+    Call exact = call;
+    SCOPED_TRACE(call.detail);
     for (const auto& [name, buffer] : state) {
       if (name != "gradients") {
-        job.values(name) = buffer.values;
+        call.values(name) = buffer.values;
         exact.values(name) = expected.at(name);
       }
     }
-    state = setting.rig.run(job, {.graph = setting.traits.graphs && entry.step > 1});
+    state = setting.runner.run(call, {.graph = setting.traits.graphs && entry.step > 1});
     expected = reference(entry, exact);
     for (const auto& [name, values] : expected) {
-      EXPECT_LE(checks::error_beyond_rounding(state.at(name), values), job.tolerance) << name;
+      EXPECT_LE(checks::error_beyond_rounding(state.at(name), values), call.tolerance) << name;
     }
-    if (job.has("rounded_weights")) {
-      job.set("rounded_weights", Role::input, DType::bfloat16, state.at("weights").values);
-      EXPECT_EQ(state.at("rounded_weights").values, job.values("rounded_weights"));
+    if (call.has("rounded_weights")) {
+      call.set("rounded_weights", Role::input, DType::bfloat16, state.at("weights").values);
+      EXPECT_EQ(state.at("rounded_weights").values, call.values("rounded_weights"));
     }
   }
 }
@@ -190,14 +193,14 @@ TEST_F(Promise, OptimizersFollowTheReferenceOverSeveralSteps) {
 TEST_F(Promise, AGradientThatIsNotFiniteRaisesAFlagThatStaysUp) {
   for_each_setting([](const Setting& setting) {
     for (const checks::Case& entry : cases_of("update")) {
-      Job job = make_job(entry, setting.precision);
-      SCOPED_TRACE(job.detail);
-      const auto flag = [&] { return setting.rig.run(job).at("not_finite").values.front(); };
-      job.values("not_finite") = {1};
+      Call call = make_call(entry, setting.precision);
+      SCOPED_TRACE(call.detail);
+      const auto flag = [&] { return setting.runner.run(call).at("not_finite").values.front(); };
+      call.values("not_finite") = {1};
       EXPECT_EQ(flag(), 1);
-      job.values("not_finite") = {0};
+      call.values("not_finite") = {0};
       for (const double value : {NAN, -INFINITY}) {
-        job.values("gradients").back() = value;
+        call.values("gradients").back() = value;
         EXPECT_EQ(flag(), 1) << value;
       }
     }
@@ -208,10 +211,10 @@ TEST_F(Promise, PaddingStaysZeroThroughAnUpdate) {
   for_each_setting([](const Setting& setting) {
     checks::UpdateCase entry{{{0, 8, 1}}, core::OptimizerKind::adam, 0.9, 0.1};
     entry.step = 1;
-    Job job = make_job(entry, setting.precision);
-    job.values("weights").back() = 0;
-    job.values("gradients").back() = 0;
-    for (const auto& [name, buffer] : setting.rig.run(job)) {
+    Call call = make_call(entry, setting.precision);
+    call.values("weights").back() = 0;
+    call.values("gradients").back() = 0;
+    for (const auto& [name, buffer] : setting.runner.run(call)) {
       EXPECT_EQ(buffer.values.back(), 0) << name;
     }
   });

@@ -8,9 +8,9 @@
 namespace millrace::test {
 namespace {
 
-using checks::Job;
+using checks::Call;
 using checks::Values;
-using core::ConvPass;
+using core::PassKind;
 using Index = std::int64_t;
 
 double rectify(double value) {
@@ -37,13 +37,13 @@ void for_each_tap(const core::ImageShape& in, const core::Window& window,
   }
 }
 
-Expected expect(const checks::ConvCase& entry, const Job& job) {
+Expected expect(const checks::ConvCase& entry, const Call& call) {
   const Index inputs = entry.shape.input.channels;
   const Index outputs = entry.shape.out_channels;
   const Index taps = Index{entry.shape.window.height} * entry.shape.window.width;
-  const double* first = job.values("first").data();
-  const double* second = job.values("second").data();
-  Values result = job.values("result");  // Zeros, or the gradient so far.
+  const double* first = call.values("first").data();
+  const double* second = call.values("second").data();
+  Values result = call.values("result");  // Zeros, or the gradient so far.
   double* sums = result.data();
   for_each_tap(entry.shape.input, entry.shape.window, [&](Index output, Index input, Index tap) {
     for (Index k = 0; k < outputs; ++k) {
@@ -51,9 +51,9 @@ Expected expect(const checks::ConvCase& entry, const Job& job) {
         const Index x = input * inputs + c;
         const Index w = (k * taps + tap) * inputs + c;
         const Index y = output * outputs + k;
-        if (entry.pass == ConvPass::forward) {
+        if (entry.pass == PassKind::forward) {
           sums[y] += first[x] * second[w];
-        } else if (entry.pass == ConvPass::input_gradient) {
+        } else if (entry.pass == PassKind::input_gradient) {
           sums[x] += first[y] * second[w];
         } else {
           sums[w] += first[x] * second[y];
@@ -65,16 +65,16 @@ Expected expect(const checks::ConvCase& entry, const Job& job) {
 }
 
 /// A linear layer is a 1x1 convolution of one-pixel images.
-Expected expect(const checks::LinearCase& entry, const Job& job) {
+Expected expect(const checks::LinearCase& entry, const Call& call) {
   const core::ConvShape shape{
       {entry.shape.rows, 1, 1, entry.shape.inputs}, entry.shape.outputs, {}};
-  return expect(checks::ConvCase{shape, entry.pass}, job);
+  return expect(checks::ConvCase{shape, entry.pass}, call);
 }
 
-Expected expect(const checks::BiasCase& entry, const Job& job) {
+Expected expect(const checks::BiasCase& entry, const Call& call) {
   const std::string name = entry.backward ? "dbias" : "y";
-  const Values& source = job.values(entry.backward ? "dy" : "bias");
-  Values result = job.values(name);
+  const Values& source = call.values(entry.backward ? "dy" : "bias");
+  Values result = call.values(name);
   for (Index i = 0; i < entry.positions * entry.channels; ++i) {
     const Index c = i % entry.channels;
     result[entry.backward ? c : i] += source[entry.backward ? i : c];
@@ -82,11 +82,11 @@ Expected expect(const checks::BiasCase& entry, const Job& job) {
   return {{name, result}};
 }
 
-Expected expect(const checks::NormForwardCase& entry, const Job& job) {
-  const Values& x = job.values("x");
+Expected expect(const checks::NormForwardCase& entry, const Call& call) {
+  const Values& x = call.values("x");
   const auto count = static_cast<double>(entry.positions);
   const double momentum = checks::kNormMomentum;
-  Values y = entry.residual ? job.values("residual") : Values(x.size());
+  Values y = entry.residual ? call.values("residual") : Values(x.size());
   Expected out;
   for (Index c = 0; c < entry.channels; ++c) {
     double mean = 0;
@@ -98,24 +98,24 @@ Expected expect(const checks::NormForwardCase& entry, const Job& job) {
       squares += (x[i] - mean) * (x[i] - mean);
     }
     double variance = squares / count;
-    const double running_mean = job.values("running_mean")[c];
-    const double running_variance = job.values("running_variance")[c];
-    if (entry.mode == core::Mode::train) {
+    const double running_mean = call.values("running_mean")[c];
+    const double running_variance = call.values("running_variance")[c];
+    if (entry.mode == Mode::train) {
       out["running_mean"].push_back(std::lerp(running_mean, mean, momentum));
       out["running_variance"].push_back(
           std::lerp(running_variance, squares / (count - 1), momentum));
     }
-    if (entry.mode == core::Mode::evaluate) {
+    if (entry.mode == Mode::evaluate) {
       mean = running_mean;
       variance = running_variance;
     }
     const double inverse = 1 / std::sqrt(variance + checks::kNormEpsilon);
-    if (entry.mode != core::Mode::evaluate) {
+    if (entry.mode != Mode::evaluate) {
       out["mean"].push_back(mean);
       out["inverse_deviation"].push_back(inverse);
     }
-    const double scale = job.values("scale")[c];
-    const double shift = job.values("shift")[c];
+    const double scale = call.values("scale")[c];
+    const double shift = call.values("shift")[c];
     for (Index i = c; i < std::ssize(x); i += entry.channels) {
       y[i] += (x[i] - mean) * inverse * scale + shift;
       y[i] = entry.relu ? rectify(y[i]) : y[i];
@@ -125,18 +125,18 @@ Expected expect(const checks::NormForwardCase& entry, const Job& job) {
   return out;
 }
 
-Expected expect(const checks::NormBackwardCase& entry, const Job& job) {
-  const Values& x = job.values("x");
-  const Values* y = job.has("y") ? &job.values("y") : nullptr;
+Expected expect(const checks::NormBackwardCase& entry, const Call& call) {
+  const Values& x = call.values("x");
+  const Values* y = call.has("y") ? &call.values("y") : nullptr;
   const auto count = static_cast<double>(entry.positions);
-  Values dy = job.values("term1");
+  Values dy = call.values("term1");
   Values dx(x.size());
-  Expected out{{"dscale", job.values("dscale")}, {"dshift", job.values("dshift")}};
+  Expected out{{"dscale", call.values("dscale")}, {"dshift", call.values("dshift")}};
   for (Index c = 0; c < entry.channels; ++c) {
-    const double mean = job.values("mean")[c];
-    const double inverse = job.values("inverse_deviation")[c];
-    const double scale = job.values("scale")[c];
-    const double shift = job.values("shift")[c];
+    const double mean = call.values("mean")[c];
+    const double inverse = call.values("inverse_deviation")[c];
+    const double scale = call.values("scale")[c];
+    const double shift = call.values("shift")[c];
     double sum = 0;
     double weighted = 0;
     for (Index i = c; i < std::ssize(x); i += entry.channels) {
@@ -160,19 +160,19 @@ Expected expect(const checks::NormBackwardCase& entry, const Job& job) {
   return out;
 }
 
-Expected expect(const checks::SumCase& entry, const Job& job) {
-  Values result = job.values("term1");
-  const Values& gate = job.values(entry.backward ? "y" : "term1");
+Expected expect(const checks::SumCase& entry, const Call& call) {
+  Values result = call.values("term1");
+  const Values& gate = call.values(entry.backward ? "y" : "term1");
   for (Index i = 0; i < entry.count; ++i) {
     result[i] = entry.relu && gate[i] <= 0 ? 0 : result[i];
   }
   return {{"result", result}};
 }
 
-Expected max_pool_forward(const core::PoolShape& shape, const Job& job) {
-  const Values& x = job.values("x");
+Expected max_pool_forward(const core::PoolShape& shape, const Call& call) {
+  const Values& x = call.values("x");
   const Index channels = shape.input.channels;
-  Values y(job.values("y").size());
+  Values y(call.values("y").size());
   Values winners(y.size(), -1);
   for_each_tap(shape.input, shape.window, [&](Index output, Index input, Index tap) {
     for (Index c = 0; c < channels; ++c) {
@@ -187,16 +187,16 @@ Expected max_pool_forward(const core::PoolShape& shape, const Job& job) {
   return {{"y", y}, {"winners", winners}};
 }
 
-Expected expect(const checks::PoolCase& entry, const Job& job) {
+Expected expect(const checks::PoolCase& entry, const Call& call) {
   if (entry.maximum && !entry.backward) {
-    return max_pool_forward(entry.shape, job);
+    return max_pool_forward(entry.shape, call);
   }
   const Index channels = entry.shape.input.channels;
   const double area = entry.shape.window.height * entry.shape.window.width;
   const std::string name = entry.backward ? "dx" : "y";
-  const Values& source = job.values(entry.backward ? "term1" : "x");
-  const Values* winners = entry.maximum ? &job.values("winners") : nullptr;
-  Values result(job.values(name).size());
+  const Values& source = call.values(entry.backward ? "term1" : "x");
+  const Values* winners = entry.maximum ? &call.values("winners") : nullptr;
+  Values result(call.values(name).size());
   for_each_tap(entry.shape.input, entry.shape.window, [&](Index output, Index input, Index tap) {
     for (Index c = 0; c < channels; ++c) {
       const Index x = input * channels + c;
@@ -213,11 +213,11 @@ Expected expect(const checks::PoolCase& entry, const Job& job) {
   return {{name, result}};
 }
 
-Expected expect(const checks::UpsampleCase& entry, const Job& job) {
+Expected expect(const checks::UpsampleCase& entry, const Call& call) {
   const auto [small, high, wide] = entry.shape;
   const core::ImageShape large{small.rows, small.height * high, small.width * wide, small.channels};
-  const Values& source = job.values("source");
-  Values result(job.values("result").size());
+  const Values& source = call.values("source");
+  Values result(call.values("result").size());
   for (Index i = 0; i < large.elements(); ++i) {
     const Index pixel = i / large.channels;
     const Index origin = pixel / large.width / high * small.width + pixel % large.width / wide;
@@ -227,8 +227,8 @@ Expected expect(const checks::UpsampleCase& entry, const Job& job) {
   return {{"result", result}};
 }
 
-Expected expect(const checks::TransposeCase& entry, const Job& job) {
-  const Values& x = job.values("x");
+Expected expect(const checks::TransposeCase& entry, const Call& call) {
+  const Values& x = call.values("x");
   Values y;
   for (Index row = 0; row < entry.rows; ++row) {
     for (Index j = 0; j < entry.inner; ++j) {
@@ -240,9 +240,9 @@ Expected expect(const checks::TransposeCase& entry, const Job& job) {
   return {{"y", y}};
 }
 
-Expected expect(const core::ColumnCopy& entry, const Job& job) {
-  const Values& source = job.values("source");
-  Values destination = job.values("destination");
+Expected expect(const core::ColumnCopy& entry, const Call& call) {
+  const Values& source = call.values("source");
+  Values destination = call.values("destination");
   for (Index p = 0; p < entry.positions; ++p) {
     for (Index c = 0; c < entry.columns; ++c) {
       destination[p * entry.destination_width + entry.destination_offset + c] =
@@ -252,8 +252,8 @@ Expected expect(const core::ColumnCopy& entry, const Job& job) {
   return {{"destination", destination}};
 }
 
-Expected expect(const core::InputConversion& entry, const Job& job) {
-  const Values& x = job.values("x");
+Expected expect(const core::InputConversion& entry, const Call& call) {
+  const Values& x = call.values("x");
   Values y(entry.positions * entry.padded_channels);
   for (Index p = 0; p < entry.positions; ++p) {
     for (Index c = 0; c < entry.channels; ++c) {
@@ -265,9 +265,9 @@ Expected expect(const core::InputConversion& entry, const Job& job) {
   return {{"y", y}};
 }
 
-Expected expect(const checks::DropoutCase& entry, const Job& job) {
-  Values result = job.values("source");
-  Values mask = job.values("mask");
+Expected expect(const checks::DropoutCase& entry, const Call& call) {
+  Values result = call.values("source");
+  Values mask = call.values("mask");
   for (Index i = 0; i < std::ssize(result); ++i) {
     if (!entry.backward) {
       const std::uint64_t row = entry.key.first_row + i / entry.row_elements;
@@ -285,8 +285,8 @@ Expected expect(const checks::DropoutCase& entry, const Job& job) {
 
 }  // namespace
 
-Expected reference(const checks::Case& any, const Job& job) {
-  const Job merged = checks::with_one_term(job);
+Expected reference(const checks::Case& any, const Call& call) {
+  const Call merged = checks::with_one_term(call);
   return std::visit([&](const auto& entry) { return expect(entry, merged); }, any);
 }
 

@@ -12,12 +12,12 @@ namespace millrace::test {
 
 using Expected = std::map<std::string, checks::Values>;
 
-/// What the job of a case should write, by buffer.
-Expected reference(const checks::Case& any, const checks::Job& job);
+/// What the call of a case should write, by buffer.
+Expected reference(const checks::Case& any, const checks::Call& call);
 
-Expected expect(const checks::LossCase& entry, const checks::Job& job);
-Expected expect(const checks::SquaresCase& entry, const checks::Job& job);
-Expected expect(const checks::TotalCase& entry, const checks::Job& job);
-Expected expect(const checks::UpdateCase& entry, const checks::Job& job);
+Expected expect(const checks::LossCase& entry, const checks::Call& call);
+Expected expect(const checks::SquaresCase& entry, const checks::Call& call);
+Expected expect(const checks::TotalCase& entry, const checks::Call& call);
+Expected expect(const checks::UpdateCase& entry, const checks::Call& call);
 
 }  // namespace millrace::test

@@ -60,12 +60,12 @@ void optimize(const checks::UpdateCase& entry, const core::ParameterSlice& slice
 
 }  // namespace
 
-Expected expect(const checks::LossCase& entry, const checks::Job& job) {
-  const checks::Values& prediction = job.values("prediction");
-  const checks::Values* labels = job.has("labels") ? &job.values("labels") : nullptr;
+Expected expect(const checks::LossCase& entry, const checks::Call& call) {
+  const checks::Values& prediction = call.values("prediction");
+  const checks::Values* labels = call.has("labels") ? &call.values("labels") : nullptr;
   const auto positions = static_cast<double>(entry.positions);
   checks::Values target =
-      labels != nullptr ? checks::Values(prediction.size()) : job.values("targets");
+      labels != nullptr ? checks::Values(prediction.size()) : call.values("targets");
   checks::Values gradient(prediction.size());
   checks::Values loss(entry.rows);
   checks::Values correct(entry.rows);
@@ -88,9 +88,9 @@ Expected expect(const checks::LossCase& entry, const checks::Job& job) {
   return {{"loss", loss}, {"correct", correct}, {"gradient", gradient}};
 }
 
-Expected expect(const checks::SquaresCase& entry, const checks::Job& job) {
-  const checks::Values& gradients = job.values("gradients");
-  checks::Values sums{job.values("sums").front()};
+Expected expect(const checks::SquaresCase& entry, const checks::Call& call) {
+  const checks::Values& gradients = call.values("gradients");
+  checks::Values sums{call.values("sums").front()};
   for (const core::ParameterSlice& slice : entry.slices) {
     double& sum = sums.emplace_back(0);
     for (std::int64_t i = slice.offset; i < slice.offset + slice.count; ++i) {
@@ -100,21 +100,21 @@ Expected expect(const checks::SquaresCase& entry, const checks::Job& job) {
   return {{"sums", sums}};
 }
 
-Expected expect(const checks::TotalCase& /*entry*/, const checks::Job& job) {
+Expected expect(const checks::TotalCase& /*entry*/, const checks::Call& call) {
   long double total = 0;
-  for (const double value : job.values("values")) {
+  for (const double value : call.values("values")) {
     total += value;
   }
   return {{"total", {static_cast<double>(total)}}};
 }
 
-Expected expect(const checks::UpdateCase& entry, const checks::Job& job) {
-  checks::Values weights = job.values("weights");
-  checks::Values gradients = job.values("gradients");
+Expected expect(const checks::UpdateCase& entry, const checks::Call& call) {
+  checks::Values weights = call.values("weights");
+  checks::Values gradients = call.values("gradients");
   const checks::Values zeros(weights.size());
-  checks::Values first = job.has("first_moment") ? job.values("first_moment") : zeros;
-  checks::Values second = job.has("second_moment") ? job.values("second_moment") : zeros;
-  const double norm = std::sqrt(job.values("squared_norm").front()) / entry.rows;
+  checks::Values first = call.has("first_moment") ? call.values("first_moment") : zeros;
+  checks::Values second = call.has("second_moment") ? call.values("second_moment") : zeros;
+  const double norm = std::sqrt(call.values("squared_norm").front()) / entry.rows;
   const double clip = entry.max_norm > 0 ? std::min(1.0, entry.max_norm / (norm + 1e-6)) : 1;
   for (const core::ParameterSlice& slice : entry.slices) {
     for (std::int64_t i = slice.offset; i < slice.offset + slice.count; ++i) {
@@ -124,7 +124,7 @@ Expected expect(const checks::UpdateCase& entry, const checks::Job& job) {
   }
   Expected out{{"weights", weights},    {"rounded_weights", weights}, {"gradients", gradients},
                {"first_moment", first}, {"second_moment", second},    {"not_finite", {0}}};
-  std::erase_if(out, [&](const Expected::value_type& named) { return !job.has(named.first); });
+  std::erase_if(out, [&](const Expected::value_type& named) { return !call.has(named.first); });
   return out;
 }
 

@@ -79,16 +79,16 @@ TEST(Selftest, RefusesAnEmptyListAndEndsWhenTheCallbackThrows) {
 
 TEST(Rig, NoticesAChangedInputAndAWriteBeforeABuffer) {
   const DeviceList devices = open_first(1);
-  checks::Rig rig(*devices[0], Precision::fp32);
-  checks::Job job = checks::make_job(checks::SumCase{64}, Precision::fp32);
-  job.launch = [](core::Ops& ops, const checks::Addresses& at) {
-    ops.add(64, {at.get("result")}, false, at.get("term1"));
+  checks::Runner runner(*devices[0], Precision::fp32);
+  checks::Call call = checks::make_call(checks::SumCase{64}, Precision::fp32);
+  call.launch = [](core::Ops& ops, const checks::Addresses& at) {
+    ops.run(core::Add{64, {at("result")}, false, at("term1")});
   };
-  EXPECT_ERROR(rig.run(job), DeviceError, "changed its input 'term1'");
-  job.launch = [](core::Ops& ops, const checks::Addresses& at) {
-    ops.add(64, at.terms(), false, at.get<float>("result") - 64);
+  EXPECT_ERROR(runner.run(call), DeviceError, "changed its input 'term1'");
+  call.launch = [](core::Ops& ops, const checks::Addresses& at) {
+    ops.run(core::Add{64, at.terms(), false, static_cast<float*>(at("result")) - 64});
   };
-  EXPECT_ERROR(rig.run(job), DeviceError, "wrote before 'result'");
+  EXPECT_ERROR(runner.run(call), DeviceError, "wrote before 'result'");
 }
 
 TEST(ErrorBeyondRounding, ForgivesOnlyTheNearestBfloat16) {

@@ -23,14 +23,14 @@ void for_each_setting(const std::function<void(const Setting&)>& body) {
     ASSERT_FALSE(device.info().precisions.empty());
     for (const Precision precision : device.info().precisions) {
       SCOPED_TRACE(to_string(precision) + ", threads " + std::to_string(threads));
-      checks::Rig rig(device, precision);
-      body({rig, precision, device.traits()});
+      checks::Runner runner(device, precision);
+      body({runner, precision, device.traits()});
     }
   }
 }
 
 std::vector<checks::Case> cases_of(const std::string& primitive) {
-  for (const checks::Primitive& entry : checks::primitives()) {
+  for (const checks::PrimitiveCases& entry : checks::primitives()) {
     if (entry.name == primitive) {
       return entry.cases;
     }

@@ -8,7 +8,7 @@
 #include <gtest/gtest.h>
 
 #include "check/selftest/cases.hpp"
-#include "check/selftest/rig.hpp"
+#include "check/selftest/runner.hpp"
 #include "core/device.hpp"
 
 namespace millrace::test {
@@ -36,7 +36,7 @@ class OnDevice : public testing::Test {
 DeviceList open_first(std::size_t count, const DeviceOptions& options = {});
 
 struct Setting {
-  checks::Rig& rig;
+  checks::Runner& runner;
   Precision precision;
   core::Traits traits;
 };

@@ -52,24 +52,24 @@ TEST(MicrobenchmarkDeathTest, AWrongRequestIsRefused) {
 }
 
 TEST(Microbenchmark, TheCheckOfAProductSeesAnyOneWrongElement) {
-  using core::ConvPass;
-  for (const ConvPass pass :
-       {ConvPass::forward, ConvPass::input_gradient, ConvPass::weight_gradient}) {
+  using core::PassKind;
+  for (const PassKind pass :
+       {PassKind::forward, PassKind::input_gradient, PassKind::weight_gradient}) {
     const checks::Case entries[] = {checks::ConvCase{{{2, 4, 3, 3}, 5, {3, 2, 2, 1, 1, 0}}, pass},
                                     checks::LinearCase{{3, 7, 4}, pass}};
     for (const checks::Case& entry : entries) {
-      const checks::Job job = checks::make_job(entry, Precision::fp32);
+      const checks::Call call = checks::make_call(entry, Precision::fp32);
       checks::Buffers outputs;
-      checks::Values& result = outputs["result"].values = reference(entry, job).at("result");
-      bench::check_outputs(entry, job, outputs);
+      checks::Values& result = outputs["result"].values = reference(entry, call).at("result");
+      bench::check_outputs(entry, call, outputs);
       for (double& value : result) {
         value += 0.001;
-        EXPECT_ERROR(bench::check_outputs(entry, job, outputs), DeviceError, "result is wrong");
+        EXPECT_ERROR(bench::check_outputs(entry, call, outputs), DeviceError, "result is wrong");
         value -= 0.001;
       }
       for (const double wrong : {NAN, INFINITY}) {
         result.back() = wrong;
-        EXPECT_ERROR(bench::check_outputs(entry, job, outputs), DeviceError, "result is wrong");
+        EXPECT_ERROR(bench::check_outputs(entry, call, outputs), DeviceError, "result is wrong");
       }
     }
   }

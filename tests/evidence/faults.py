@@ -93,8 +93,8 @@ RUNTIME_FAULTS = (
     Fault(
         "overrun_inside_the_arena",
         EAGER,
-        "add(pass_.rows * element_count(node.shape()),",
-        "add((pass_.rows + 1) * element_count(node.shape()),",
+        "Add{pass_.rows * element_count(node.shape()),",
+        "Add{(pass_.rows + 1) * element_count(node.shape()),",
         simulated("CommandsTouchOnlyTheirDeclaredRangesAndNoDeadTensor"),
     ),
     Fault(
@@ -124,8 +124,8 @@ BACKEND_FAULTS = (
     Fault(
         "swapped_leading_dimension",
         f"{CUDA}/gemm.cpp",
-        "{w, shape.inputs, CUBLAS_OP_T}",
-        "{w, shape.outputs, CUBLAS_OP_T}",
+        "{second, shape.inputs, CUBLAS_OP_T}",
+        "{second, shape.outputs, CUBLAS_OP_T}",
         primitive("linear_forward"),
     ),
     Fault(

@@ -94,7 +94,7 @@ TEST(InitialWeights, FollowPyTorchsDistributions) {
   EXPECT_FALSE(test::same_bits(weights, initial_weights(model, 8)));
 }
 
-TEST(Fusion, ResNet50RunsAsConvolutionsAndBatchNormGroups) {
+TEST(Fusion, ResNet50RunsAsConvolutionsAndFusedBatchNorms) {
   const nn::Network network = nn::fuse(models::resnet50({}).network(), Precision::fp32);
   int absorbed = 0;
   for (const nn::Node& node : network.nodes) {

@@ -59,7 +59,7 @@ TEST(Partition, MatchesAnExhaustiveSearch) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 50; ++trial) {
     std::vector<double> before{0};
-    for (int group = 0; group < 9; ++group) {
+    for (int layer = 0; layer < 9; ++layer) {
       before.push_back(before.back() + static_cast<double>(random() % 100));
     }
     const auto cost = [&](int stage, int begin, int end) {

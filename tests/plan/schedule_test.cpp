@@ -227,7 +227,7 @@ TEST(ZeroBubble, TheFirstStageRunsItsWeightGradientsApartOnlyIfSomethingComesBet
     const Plan planned = plan(test::chain(8), {.custom_schedule = schedule});
     std::vector<bool> split;
     for (const StageCode& code : planned.program().training) {
-      split.push_back(!code.steps(Phase::weights).empty());
+      split.push_back(!code.instructions(Phase::weights).empty());
     }
     return split;
   };

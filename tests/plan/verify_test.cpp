@@ -97,7 +97,7 @@ TEST(Verifier, RejectsACopyIntoAnotherMicroBatchsSlot) {
 TEST(Verifier, RejectsLiveBuffersThatShareSpace) {
   Program program = pipelined_replicas();
   StageCode& code = program.training[0];
-  const Step& conv = code.steps(Phase::forward)[1];
+  const Instruction& conv = code.instructions(Phase::forward)[1];
   code.buffers[conv.output].offset = code.buffers[conv.inputs[0]].offset;
   EXPECT_ERROR(verify(program), Error, "stem.conv", "overwritten");
 }

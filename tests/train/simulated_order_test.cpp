@@ -149,7 +149,7 @@ TEST_F(Simulated, EachBucketIsReducedBeforeTheNextPieceIsIssued) {
       const int device = command.device();
       if (command.kind == planning::CommandKind::collective) {
         ++buckets[device];
-      } else if (command.kind == planning::CommandKind::compute && command.first_step > 0) {
+      } else if (command.kind == planning::CommandKind::compute && command.first_instruction > 0) {
         EXPECT_EQ(buckets[device], ++pieces[device]) << schedule << " on device " << device;
       }
     }
@@ -246,7 +246,7 @@ class Confinement : public runtime::Observer {
     const std::int64_t first_dead = program.layout_of(command.device()).workspace;
     for (const planning::Range& range : command.writes) {
       const auto same = [&](const planning::Range& read) { return read.begin == range.begin; };
-      const bool continues = command.first_step > 0 &&
+      const bool continues = command.first_instruction > 0 &&
                              command.kind == planning::CommandKind::compute &&
                              range.begin == program.activations(segment, command.stage).scratch;
       if (range.begin >= first_dead && !continues &&

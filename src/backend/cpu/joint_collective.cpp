@@ -49,7 +49,7 @@ class JointCollective final : public core::Collective {
   }
 
  private:
-  /// The first local buffer stands for the process.
+  /// Only the first of a process's buffers takes part in the exchange between processes.
   void carry_out(core::Exchange exchange, const std::vector<float*>& buffers, std::int64_t count) {
     const std::int64_t share = count / (std::int64_t{local_ranks_} * processes_);
     const auto copy = [&](int to, int from, std::int64_t first, std::int64_t floats) {
@@ -117,7 +117,7 @@ class JointCollective final : public core::Collective {
   std::unique_ptr<core::Channel> channel_;
   std::shared_ptr<Marker> previous_;
 
-  // For the one exchange that is running.
+  // Scratch space. One exchange runs at a time, so they all share it.
   std::int64_t piece_;
   std::vector<float> received_;
   std::vector<std::span<const std::byte>> to_;

@@ -23,7 +23,7 @@ class Marker {
   /// Both throw the stream's failure.
   [[nodiscard]] bool reached();
   Clock::time_point await();
-  /// Reached, and without a failure.
+  /// Whether the stream has reached this point without a failure.
   [[nodiscard]] bool passed();
 
  private:
@@ -95,7 +95,7 @@ class Stream final : public core::Stream {
   std::condition_variable filled_;
   std::vector<Item> queue_;
   bool closing_ = false;
-  std::exception_ptr failure_;  ///< The thread's alone.
+  std::exception_ptr failure_;  ///< Only the stream's thread touches it.
   std::thread thread_;
 };
 

@@ -23,7 +23,7 @@ class AutotuneCache {
  private:
   using Choices = std::map<std::string, std::string>;
 
-  /// Nothing if the file must not be used.
+  /// Returns nothing if the file must not be used.
   std::optional<Choices> read();
   void warn_once(const std::string& problem);
 

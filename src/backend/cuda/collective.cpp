@@ -98,7 +98,7 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
     const char* name = "";
     Events entered;
     Events ended;
-    double patience = 1;      ///< In timeouts.
+    double patience = 1;      ///< How many timeouts the call may take.
     std::int64_t number = 0;  ///< See core::Arrivals.
     bool issued = false;
     double stalled_seconds = 0;
@@ -250,7 +250,7 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
     }
   }
 
-  /// The orderly end. Returns false if there can be none.
+  /// Shuts the communicators down in order. Returns false if they must be aborted instead.
   bool finalize() noexcept {
     try {
       // It would wait for the other processes, which may know nothing of what is being thrown.
@@ -271,7 +271,7 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
   std::vector<CudaDevice*> devices_;
   core::Peers* peers_;
   Watchdog& watchdog_;
-  int first_rank_ = 0;  ///< This and the next count over all processes.
+  int first_rank_ = 0;  ///< Ranks are counted over all processes.
   int ranks_ = 0;
   bool initialised_ = false;
 

@@ -12,7 +12,7 @@ namespace {
 constexpr std::int64_t kInputId = 'x';
 constexpr std::int64_t kWeightId = 'w';
 constexpr std::int64_t kOutputId = 'y';
-/// All that any engine asks for.
+/// The alignment that cuDNN is told of. No engine asks for more.
 constexpr std::int64_t kDeclaredAlignment = 16;
 
 struct PassAttributes {
@@ -21,7 +21,7 @@ struct PassAttributes {
   Descriptor::Attribute alpha, beta, convolution, x, w, y;
 };
 
-/// In the order of ConvPass.
+/// In the order of PassKind.
 constexpr std::array<PassAttributes, 3> kPassAttributes{{
     {"forward", CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
      CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
@@ -41,7 +41,7 @@ constexpr std::array<PassAttributes, 3> kPassAttributes{{
      CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY},
 }};
 
-const PassAttributes& attributes_of(core::ConvPass pass) {
+const PassAttributes& attributes_of(core::PassKind pass) {
   return kPassAttributes.at(static_cast<std::size_t>(pass));
 }
 

@@ -11,7 +11,7 @@ namespace millrace::cuda {
 
 struct ConvProblem {
   core::ConvShape shape;
-  core::ConvPass pass = core::ConvPass::forward;
+  core::PassKind pass = core::PassKind::forward;
   Precision precision = Precision::fp32;
   std::int64_t workspace_bytes = 0;  ///< The most that an engine may use.
 };

@@ -39,7 +39,7 @@ class ConvPlans {
 
   CudaDevice& device_;
   EngineChooser chooser_;
-  /// By name, workspace cap and whether it was timed.
+  /// Keyed by the problem's name, the workspace's limit and whether the choice was timed.
   std::map<std::tuple<std::string, std::int64_t, bool>, Engine> engines_;
   std::map<std::string, Engine> favourites_;
   std::map<std::pair<std::string, std::int64_t>, std::vector<Engine>> one_of_each_;

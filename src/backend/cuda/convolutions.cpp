@@ -7,14 +7,14 @@
 
 namespace millrace::cuda {
 
-void Convolutions::prepare(const core::ConvShape& shape, core::ConvPass pass) {
+void Convolutions::prepare(const core::ConvShape& shape, core::PassKind pass) {
   if (find(shape, pass) != nullptr) {
     return;
   }
   const std::int64_t element = size_of(core::activation_dtype(options_.precision));
   const std::int64_t weight_bytes = shape.weight_elements() * element;
   const std::int64_t scratch =
-      pass == core::ConvPass::weight_gradient ? core::round_up(weight_bytes, core::kAlignment) : 0;
+      pass == core::PassKind::weight_gradient ? core::round_up(weight_bytes, core::kAlignment) : 0;
   const ConvProblem problem{shape, pass, options_.precision,
                             std::ssize(options_.workspace) - scratch};
   if (problem.workspace_bytes <= 0) {
@@ -42,7 +42,7 @@ void Convolutions::prepare(const core::ConvShape& shape, core::ConvPass pass) {
 }
 
 std::optional<core::ConvEngine> Convolutions::next_engine(const core::ConvShape& shape,
-                                                          core::ConvPass pass) {
+                                                          core::PassKind pass) {
   Prepared& prepared = require(shape, pass);
   Piece& piece = prepared.pieces.front();
   const TrialSite site{&stream_, handle_.get(), prepared.workspace};
@@ -58,30 +58,14 @@ std::optional<core::ConvEngine> Convolutions::next_engine(const core::ConvShape&
   return std::nullopt;
 }
 
-void Convolutions::forward(const core::ConvShape& shape, const void* x, const void* w, void* y) {
-  run(shape, core::ConvPass::forward, {.x = x, .w = w, .y = y});
-}
-
-void Convolutions::input_gradient(const core::ConvShape& shape, const void* dy, const void* w,
-                                  void* dx) {
-  run(shape, core::ConvPass::input_gradient, {.x = dx, .w = w, .y = dy});
-}
-
-void Convolutions::weight_gradient(const core::ConvShape& shape, const void* x, const void* dy,
-                                   const std::function<void(const void*)>& add) {
-  void* scratch = options_.workspace.data();
-  run(shape, core::ConvPass::weight_gradient, {.x = x, .w = scratch, .y = dy},
-      [&] { add(scratch); });
-}
-
-Convolutions::Prepared* Convolutions::find(const core::ConvShape& shape, core::ConvPass pass) {
+Convolutions::Prepared* Convolutions::find(const core::ConvShape& shape, core::PassKind pass) {
   const auto found = std::find_if(prepared_.begin(), prepared_.end(), [&](const Prepared& entry) {
     return entry.pass == pass && entry.shape == shape;
   });
   return found != prepared_.end() ? &*found : nullptr;
 }
 
-Convolutions::Prepared& Convolutions::require(const core::ConvShape& shape, core::ConvPass pass) {
+Convolutions::Prepared& Convolutions::require(const core::ConvShape& shape, core::PassKind pass) {
   Prepared* prepared = find(shape, pass);
   if (prepared == nullptr) {
     support::fail("the {} was not prepared; call prepare_conv first",
@@ -90,8 +74,13 @@ Convolutions::Prepared& Convolutions::require(const core::ConvShape& shape, core
   return *prepared;
 }
 
-void Convolutions::run(const core::ConvShape& shape, core::ConvPass pass,
-                       const ConvOperands& operands, const std::function<void()>& after_piece) {
+void Convolutions::run(const core::Convolution& args, const std::function<void(const void*)>& add) {
+  const auto& [shape, pass, first, second, result] = args;
+  const ConvOperands operands =
+      pass == core::PassKind::forward ? ConvOperands{.x = first, .w = second, .y = result}
+      : pass == core::PassKind::input_gradient
+          ? ConvOperands{.x = result, .w = second, .y = first}
+          : ConvOperands{.x = first, .w = options_.workspace.data(), .y = second};
   const Prepared& prepared = require(shape, pass);
   for (const Piece& piece : prepared.pieces) {
     device_.context().call("cudnnBackendExecute", [&] {
@@ -101,8 +90,8 @@ void Convolutions::run(const core::ConvShape& shape, core::ConvPass pass,
                            .y = static_cast<const std::byte*>(operands.y) + piece.y_offset,
                            .workspace = prepared.workspace});
     });
-    if (after_piece) {
-      after_piece();
+    if (pass == core::PassKind::weight_gradient) {
+      add(operands.w);
     }
   }
 }

@@ -13,16 +13,14 @@ class Convolutions {
   Convolutions(CudaDevice& device, core::Stream& stream, core::OpsOptions options)
       : device_(device), stream_(stream), options_(std::move(options)) {}
 
-  void prepare(const core::ConvShape& shape, core::ConvPass pass);
+  void prepare(const core::ConvShape& shape, core::PassKind pass);
   /// See Ops::next_conv_engine.
-  std::optional<core::ConvEngine> next_engine(const core::ConvShape& shape, core::ConvPass pass);
+  std::optional<core::ConvEngine> next_engine(const core::ConvShape& shape, core::PassKind pass);
 
-  void forward(const core::ConvShape& shape, const void* x, const void* w, void* y);
-  void input_gradient(const core::ConvShape& shape, const void* dy, const void* w, void* dx);
-  /// Calls `add` for each piece of the rows with its gradient, in the activation type, at the start
-  /// of the workspace. cuDNN has no engine that adds bfloat16 products to an fp32 tensor.
-  void weight_gradient(const core::ConvShape& shape, const void* x, const void* dy,
-                       const std::function<void(const void*)>& add);
+  /// cuDNN has no engine that adds bfloat16 products to an fp32 tensor. So a weight gradient goes
+  /// to the start of the workspace, in the activation type, and `add` is called with it for each
+  /// piece of the rows.
+  void run(const core::Convolution& args, const std::function<void(const void*)>& add);
 
  private:
   /// Some consecutive rows, which take one call.
@@ -35,16 +33,14 @@ class Convolutions {
 
   struct Prepared {
     core::ConvShape shape;
-    core::ConvPass pass;
+    core::PassKind pass;
     std::byte* workspace;
     std::vector<Piece> pieces;
     std::size_t engines_tried = 0;
   };
 
-  [[nodiscard]] Prepared* find(const core::ConvShape& shape, core::ConvPass pass);
-  [[nodiscard]] Prepared& require(const core::ConvShape& shape, core::ConvPass pass);
-  void run(const core::ConvShape& shape, core::ConvPass pass, const ConvOperands& operands,
-           const std::function<void()>& after_piece = {});
+  [[nodiscard]] Prepared* find(const core::ConvShape& shape, core::PassKind pass);
+  [[nodiscard]] Prepared& require(const core::ConvShape& shape, core::PassKind pass);
   void open_handle();
 
   CudaDevice& device_;

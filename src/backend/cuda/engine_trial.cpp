@@ -85,8 +85,8 @@ Factors draw_factors(const Axis& axis, std::size_t result, std::uint64_t seed) {
   return best;
 }
 
-std::size_t result_of(core::ConvPass pass) {
-  return pass == core::ConvPass::forward ? 2 : pass == core::ConvPass::weight_gradient ? 1 : 0;
+std::size_t result_of(core::PassKind pass) {
+  return pass == core::PassKind::forward ? 2 : pass == core::PassKind::weight_gradient ? 1 : 0;
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kLeastRounds = 5;
 constexpr int kMostRounds = 30;
-// These three are shares of a time.
+// These three are fractions of a candidate's time.
 constexpr double kSmallError = 0.005;
 constexpr double kLeastGain = 0.02;
 constexpr double kHopelessLoss = 0.25;
@@ -24,7 +24,7 @@ struct Samples {
   [[nodiscard]] double mean() const {
     return std::accumulate(seconds.begin(), seconds.end(), 0.0) / count();
   }
-  /// Of the mean.
+  /// The standard error of the mean.
   [[nodiscard]] double standard_error() const {
     const double centre = mean();
     double squares = 0;

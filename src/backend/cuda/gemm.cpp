@@ -29,40 +29,23 @@ Gemm::Gemm(const Context& context, cudaStream_t stream, const core::OpsOptions& 
   });
 }
 
-void Gemm::forward(const core::LinearShape& shape, const void* x, const void* w, void* y) {
-  multiply({.rows = shape.rows,
-            .columns = shape.outputs,
-            .depth = shape.inputs,
-            .left = {x, shape.inputs, CUBLAS_OP_N},
-            .right = {w, shape.inputs, CUBLAS_OP_T},
-            .result = y,
-            .accumulate = false});
+void Gemm::run(const core::Linear& args) {
+  const auto& [shape, pass, first, second, result] = args;
+  if (pass == core::PassKind::forward) {
+    multiply({first, shape.inputs, CUBLAS_OP_N}, {second, shape.inputs, CUBLAS_OP_T}, shape.rows,
+             shape.outputs, shape.inputs, result, false);
+  } else if (pass == core::PassKind::input_gradient) {
+    multiply({first, shape.outputs, CUBLAS_OP_N}, {second, shape.inputs, CUBLAS_OP_N}, shape.rows,
+             shape.inputs, shape.outputs, result, false);
+  } else {
+    multiply({second, shape.outputs, CUBLAS_OP_T}, {first, shape.inputs, CUBLAS_OP_N},
+             shape.outputs, shape.inputs, shape.rows, result, true);
+  }
 }
 
-void Gemm::input_gradient(const core::LinearShape& shape, const void* dy, const void* w, void* dx) {
-  multiply({.rows = shape.rows,
-            .columns = shape.inputs,
-            .depth = shape.outputs,
-            .left = {dy, shape.outputs, CUBLAS_OP_N},
-            .right = {w, shape.inputs, CUBLAS_OP_N},
-            .result = dx,
-            .accumulate = false});
-}
-
-void Gemm::weight_gradient(const core::LinearShape& shape, const void* x, const void* dy,
-                           float* dw) {
-  multiply({.rows = shape.outputs,
-            .columns = shape.inputs,
-            .depth = shape.rows,
-            .left = {dy, shape.outputs, CUBLAS_OP_T},
-            .right = {x, shape.inputs, CUBLAS_OP_N},
-            .result = dw,
-            .accumulate = true});
-}
-
-void Gemm::multiply(const Product& product) {
-  if (const std::int64_t side = std::max({product.rows, product.columns, product.depth});
-      side > INT_MAX) {
+void Gemm::multiply(const Factor& left, const Factor& right, std::int64_t rows,
+                    std::int64_t columns, std::int64_t depth, void* result, bool accumulate) {
+  if (const std::int64_t side = std::max({rows, columns, depth}); side > INT_MAX) {
     support::fail("a matrix with a side of {} is too large for cuBLAS; use a smaller layer", side);
   }
   const auto narrow = [](std::int64_t value) { return static_cast<int>(value); };
@@ -70,16 +53,14 @@ void Gemm::multiply(const Product& product) {
   const cublasComputeType_t compute =
       precision_ == Precision::tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   const float alpha = 1;
-  const float beta = product.accumulate ? 1 : 0;
-  const Factor& left = product.left;
-  const Factor& right = product.right;
+  const float beta = accumulate ? 1 : 0;
   // cuBLAS is column-major, so it sees each matrix transposed, and the factors change places.
   context_.call("cublasGemmEx", [&] {
-    return cublasGemmEx(handle_.get(), right.operation, left.operation, narrow(product.columns),
-                        narrow(product.rows), narrow(product.depth), &alpha, right.data, type,
-                        narrow(right.columns), left.data, type, narrow(left.columns), &beta,
-                        product.result, product.accumulate ? CUDA_R_32F : type,
-                        narrow(product.columns), compute, CUBLAS_GEMM_DEFAULT);
+    return cublasGemmEx(handle_.get(), right.operation, left.operation, narrow(columns),
+                        narrow(rows), narrow(depth), &alpha, right.data, type,
+                        narrow(right.columns), left.data, type, narrow(left.columns), &beta, result,
+                        accumulate ? CUDA_R_32F : type, narrow(columns), compute,
+                        CUBLAS_GEMM_DEFAULT);
   });
 }
 

@@ -10,9 +10,7 @@ class Gemm {
  public:
   Gemm(const Context& context, cudaStream_t stream, const core::OpsOptions& options);
 
-  void forward(const core::LinearShape& shape, const void* x, const void* w, void* y);
-  void input_gradient(const core::LinearShape& shape, const void* dy, const void* w, void* dx);
-  void weight_gradient(const core::LinearShape& shape, const void* x, const void* dy, float* dw);
+  void run(const core::Linear& args);
 
  private:
   /// A row-major matrix with `columns` columns, perhaps to be transposed.
@@ -24,17 +22,8 @@ class Gemm {
 
   /// result[rows][columns] = left * right, which meet along `depth`. With `accumulate` the result
   /// is fp32 and is added to.
-  struct Product {
-    std::int64_t rows;
-    std::int64_t columns;
-    std::int64_t depth;
-    Factor left;
-    Factor right;
-    void* result;
-    bool accumulate;
-  };
-
-  void multiply(const Product& product);
+  void multiply(const Factor& left, const Factor& right, std::int64_t rows, std::int64_t columns,
+                std::int64_t depth, void* result, bool accumulate);
 
   Context context_;
   Precision precision_;

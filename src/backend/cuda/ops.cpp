@@ -21,112 +21,33 @@ class CudaOps final : public core::Ops {
         gemm_(context_, queue_.stream, options),
         convolutions_(device, stream, options) {}
 
-  void prepare_conv(const core::ConvShape& shape, core::ConvPass pass) override {
+  void prepare_conv(const core::ConvShape& shape, core::PassKind pass) override {
     convolutions_.prepare(shape, pass);
   }
   std::optional<core::ConvEngine> next_conv_engine(const core::ConvShape& shape,
-                                                   core::ConvPass pass) override {
+                                                   core::PassKind pass) override {
     return convolutions_.next_engine(shape, pass);
   }
-  void conv_forward(const core::ConvShape& shape, const void* x, const void* w, void* y) override {
-    convolutions_.forward(shape, x, w, y);
+
+  void run(const core::Primitive& primitive) override {
+    std::visit([this](const auto& args) { this->enqueue(args); }, primitive);
   }
-  void conv_input_gradient(const core::ConvShape& shape, const void* dy, const void* w,
-                           void* dx) override {
-    convolutions_.input_gradient(shape, dy, w, dx);
-  }
-  void conv_weight_gradient(const core::ConvShape& shape, const void* x, const void* dy,
-                            float* dw) override {
-    convolutions_.weight_gradient(shape, x, dy, [&](const void* part) {
-      run("conv_weight_gradient", kernels::accumulate, shape.weight_elements(), part, dw);
-    });
-  }
-  void linear_forward(const core::LinearShape& shape, const void* x, const void* w,
-                      void* y) override {
-    gemm_.forward(shape, x, w, y);
-  }
-  void linear_input_gradient(const core::LinearShape& shape, const void* dy, const void* w,
-                             void* dx) override {
-    gemm_.input_gradient(shape, dy, w, dx);
-  }
-  void linear_weight_gradient(const core::LinearShape& shape, const void* x, const void* dy,
-                              float* dw) override {
-    gemm_.weight_gradient(shape, x, dy, dw);
-  }
-  void add_bias(std::int64_t positions, std::int64_t channels, const float* bias,
-                void* y) override {
-    run(__func__, kernels::add_bias, positions, channels, bias, y);
-  }
-  void bias_gradient(std::int64_t positions, std::int64_t channels, const void* dy,
-                     float* dbias) override {
-    run(__func__, kernels::bias_gradient, positions, channels, dy, dbias);
-  }
-  void batch_norm_forward(const core::BatchNormForward& args) override {
-    run(__func__, kernels::batch_norm_forward, args);
-  }
-  void batch_norm_backward(const core::BatchNormBackward& args) override {
-    run(__func__, kernels::batch_norm_backward, args);
-  }
-  void add(std::int64_t count, core::Terms x, bool relu, void* y) override {
-    run(__func__, kernels::add, count, x, relu, y);
-  }
-  void relu_backward(std::int64_t count, core::Terms dy, const void* y, void* dx) override {
-    run(__func__, kernels::relu_backward, count, dy, y, dx);
-  }
-  void max_pool_forward(const core::PoolShape& shape, const void* x, void* y,
-                        std::uint8_t* winners) override {
-    run(__func__, kernels::max_pool_forward, shape, x, y, winners);
-  }
-  void max_pool_backward(const core::PoolShape& shape, core::Terms dy, const std::uint8_t* winners,
-                         void* dx) override {
-    run(__func__, kernels::max_pool_backward, shape, dy, winners, dx);
-  }
-  void average_pool_forward(const core::PoolShape& shape, const void* x, void* y) override {
-    run(__func__, kernels::average_pool_forward, shape, x, y);
-  }
-  void average_pool_backward(const core::PoolShape& shape, core::Terms dy, void* dx) override {
-    run(__func__, kernels::average_pool_backward, shape, dy, dx);
-  }
-  void upsample_forward(const core::UpsampleShape& shape, const void* x, void* y) override {
-    run(__func__, kernels::upsample_forward, shape, x, y);
-  }
-  void upsample_backward(const core::UpsampleShape& shape, const void* dy, void* dx) override {
-    run(__func__, kernels::upsample_backward, shape, dy, dx);
-  }
-  void transpose(std::int64_t rows, std::int64_t outer, std::int64_t inner, const void* x,
-                 void* y) override {
-    run(__func__, kernels::transpose, rows, outer, inner, x, y);
-  }
-  void copy_columns(const core::ColumnCopy& args) override {
-    run(__func__, kernels::copy_columns, args);
-  }
-  void convert_input(const core::InputConversion& args) override {
-    run(__func__, kernels::convert_input, args);
-  }
-  void dropout_forward(const core::DropoutForward& args) override {
-    run(__func__, kernels::dropout_forward, args);
-  }
-  void dropout_backward(std::int64_t count, float probability, const void* dy,
-                        const std::uint8_t* mask, void* dx) override {
-    run(__func__, kernels::dropout_backward, count, probability, dy, mask, dx);
-  }
-  void cross_entropy(const core::LossPass& args) override {
-    run(__func__, kernels::cross_entropy, args);
-  }
-  void mse(const core::LossPass& args) override { run(__func__, kernels::mse, args); }
-  void slice_squares(std::int64_t slice_count, const core::ParameterSlice* slices,
-                     const float* gradients, double* sums) override {
-    run(__func__, kernels::slice_squares, slice_count, slices, gradients, sums);
-  }
-  void sum(std::int64_t count, const double* values, double* total) override {
-    run(__func__, kernels::sum, count, values, total);
-  }
-  void update(const core::Update& args) override { run(__func__, kernels::update, args); }
 
  private:
-  template <typename Launcher, typename... Arguments>
-  void run(const char* what, Launcher launcher, const Arguments&... arguments) {
-    context_.call(what, [&] { return launcher(queue_, arguments...); });
+  template <typename Args>
+  void enqueue(const Args& args) {
+    context_.call(Args::kName, [&] { return kernels::run(queue_, args); });
+  }
+
+  void enqueue(const core::Linear& args) { gemm_.run(args); }
+
+  void enqueue(const core::Convolution& args) {
+    convolutions_.run(args, [&](const void* part) {
+      context_.call("conv_weight_gradient", [&] {
+        return kernels::accumulate(queue_, args.shape.weight_elements(), part,
+                                   static_cast<float*>(args.result));
+      });
+    });
   }
 
   Context context_;

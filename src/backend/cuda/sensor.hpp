@@ -15,7 +15,7 @@ struct SensorSample {
   std::optional<double> celsius;
   bool idle = false;
   std::optional<std::vector<std::string>> throttle_reasons;
-  std::optional<double> pcie_received;  ///< This and the next are in bytes per second.
+  std::optional<double> pcie_received;  ///< Bytes per second, like `pcie_sent`.
   std::optional<double> pcie_sent;
 };
 

@@ -9,7 +9,7 @@
 namespace millrace::mpi {
 namespace {
 
-/// The least that the standard promises.
+/// The number of tags that the MPI standard guarantees.
 constexpr int kTags = 32768;
 /// The channel that stands for `all_gather`.
 constexpr int kHostChannel = 0;

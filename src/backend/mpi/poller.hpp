@@ -34,7 +34,7 @@ class Poller {
   void require_alive();
   void announce(int channel);
   void close_channel(int channel);
-  /// Waits for the others to have been told.
+  /// Fails the job, and waits until the other processes have been told.
   void abandon(ProcessFailure failure);
 
  private:

@@ -19,7 +19,7 @@ void check(int status, const char* call);
 /// it is never closed, because they never would.
 struct Session {
   MPI_Comm work = MPI_COMM_NULL;
-  MPI_Comm control = MPI_COMM_NULL;  ///< Apart, so that its messages never queue behind work.
+  MPI_Comm control = MPI_COMM_NULL;  ///< Separate, so its messages never queue behind work.
   core::Place place;
   bool owns_mpi = false;
 };

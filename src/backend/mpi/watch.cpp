@@ -76,7 +76,7 @@ std::optional<ProcessFailure> Watch::read_notes() {
   }
 }
 
-/// Empty while all is well.
+/// Says what has gone wrong, or returns an empty string while all is well.
 std::string Watch::diagnose(const Announced& announced, double elapsed) {
   silent_seconds_ += heard_farewell_ ? 0 : elapsed;
   if (silent_seconds_ >= timeout_) {

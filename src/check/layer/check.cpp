@@ -6,7 +6,7 @@
 #include "check/layer/subject.hpp"
 #include "core/float16.hpp"
 #include "core/random.hpp"
-#include "nn/custom.hpp"
+#include "nn/layers/custom.hpp"
 #include "nn/state.hpp"
 #include "support/text.hpp"
 
@@ -108,7 +108,7 @@ void choose_state(Specimen& specimen, const nn::Network& network) {
   std::uint64_t counter = 0;
   for (const nn::StateSpec& spec : node.signature().parameters) {
     Tensor& tensor = specimen.state[spec.name] = initial.at(nn::state_name(node, spec));
-    const double size = spec.initialiser.value == 0 ? 1 : spec.initialiser.value;
+    const double size = spec.initializer.value == 0 ? 1 : spec.initializer.value;
     for (float& value : tensor.values<float>()) {
       value += static_cast<float>(size * (core::random_uniform(key, counter++) - 0.5));
     }
@@ -132,19 +132,19 @@ void examine(Specimen specimen, const std::vector<Field>& fields, const Devices&
   choose_inputs(specimen, fields);
   choose_state(specimen, network);
   core::Device& device = *devices.entries()[0];
-  const nn::Runs& runs = specimen.layer->signature().runs;
+  const Support& support = specimen.layer->signature().support;
 
   Subject exact(specimen, device, Precision::fp32);
   check_rules(exact);
   check_gradients(exact);
-  if (device.info().gpu >= 0 && runs.on_cpu) {
+  if (device.info().gpu >= 0 && support.cpu) {
     const Devices cpu = open_devices("cpu:0", {.threads = 1});
     Subject reference(specimen, *cpu.entries()[0], Precision::fp32);
     check_rules(reference);
     check_agreement(exact, reference);
   }
   for (const Precision precision : device.info().precisions) {
-    if (precision == Precision::tf32 || (precision == Precision::bf16 && runs.in_bf16)) {
+    if (precision == Precision::tf32 || (precision == Precision::bf16 && support.bf16)) {
       Subject reduced(specimen, device, precision);
       check_rules(reduced);
       check_agreement(reduced, exact);

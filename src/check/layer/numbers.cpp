@@ -154,7 +154,7 @@ void check_gradients(Subject& subject) {
 
 void check_agreement(Subject& subject, Subject& reference) {
   std::vector<PassCall> calls = subject.training_calls();
-  calls.push_back({.mode = core::Mode::evaluate});
+  calls.push_back({.mode = Mode::evaluate});
   Frame own = subject.whole_frame();
   Frame expected = reference.whole_frame();
   for (const PassCall& call : calls) {

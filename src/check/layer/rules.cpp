@@ -11,9 +11,9 @@ namespace {
 
 /// A small positive number in every floating-point type.
 constexpr std::byte kOtherFill{0x3C};
-constexpr PassCall kEvaluate{.mode = core::Mode::evaluate};
+constexpr PassCall kEvaluate{.mode = Mode::evaluate};
 
-/// One pass: its operands, and what it first made of them.
+/// One pass with its operands and its first results, against which further runs are compared.
 class Trial {
  public:
   Trial(Subject& subject, const PassCall& call, const Frame& frame)
@@ -82,7 +82,7 @@ class Trial {
       }
     }
     // The statistics that a forward pass updates are no results of its recomputation.
-    const PassCall again{call_.kind, core::Mode::recompute};
+    const PassCall again{call_.kind, Mode::recompute};
     if (const Cell* cell = differing(subject_.run(call_, advanced), again)) {
       reject(
           "makes {} depend on running statistics, which other micro-batches change before it "
@@ -210,7 +210,7 @@ class Trial {
     }
   }
 
-  /// Starting from its own result, a gradient must double.
+  /// A pass adds to its parameters' gradients, so running it on its own result must double them.
   void check_accumulation(std::size_t index) {
     Frame frame = before_;
     frame.cells[index].value = after_.cells[index].value;
@@ -264,7 +264,7 @@ class Trial {
 };
 
 void check_recomputation(Subject& subject) {
-  const PassCall recompute{.mode = core::Mode::recompute};
+  const PassCall recompute{.mode = Mode::recompute};
   const Frame start = subject.whole_frame();
   const Trial first(subject, {}, start);
   Trial again(subject, recompute, start);

@@ -28,12 +28,12 @@ const char* name_of(const PassCall& call, bool is_loss) {
   if (call.kind != PassKind::forward) {
     return call.kind == PassKind::input_gradient ? "input_gradient" : "weight_gradient";
   }
-  if (call.mode == core::Mode::evaluate) {
+  if (call.mode == Mode::evaluate) {
     return is_loss ? "score in Mode::evaluate" : "forward in Mode::evaluate";
   }
-  return call.mode == core::Mode::recompute ? "forward in Mode::recompute"
-         : is_loss                          ? "score"
-                                            : "forward";
+  return call.mode == Mode::recompute ? "forward in Mode::recompute"
+         : is_loss                    ? "score"
+                                      : "forward";
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ double Subject::tolerance() const {
 }
 
 bool Subject::uses_graphs() const {
-  return device_.traits().graphs && signature().runs.in_graphs;
+  return device_.traits().graphs && signature().support.graphs;
 }
 
 bool Subject::wants_gradient(std::size_t input) const {
@@ -76,7 +76,7 @@ Use Subject::use(const PassCall& call, const Cell& cell) const {
   if (call.kind != PassKind::forward) {
     return use_in_gradient_pass(call.kind, cell);
   }
-  const bool training = call.mode != core::Mode::evaluate;
+  const bool training = call.mode != Mode::evaluate;
   switch (cell.part) {
     case Part::input:
     case Part::parameter:
@@ -86,7 +86,7 @@ Use Subject::use(const PassCall& call, const Cell& cell) const {
     case Part::saved:
       return Use::overwritten;
     case Part::statistic:
-      return call.mode == core::Mode::train ? Use::updated : Use::read;
+      return call.mode == Mode::train ? Use::updated : Use::read;
     case Part::input_gradient:
       return specimen_.is_loss && training ? Use::overwritten : Use::absent;
     default:
@@ -187,7 +187,7 @@ Frame Subject::staged(const PassCall& call, Frame frame) const {
 Frame Subject::run(const PassCall& call, const Frame& frame) {
   PassResult result;
   try {
-    result = rig_.run(*specimen_.layer, call, frame);
+    result = run_pass(rig_, precision_, *specimen_.layer, call, frame);
   } catch (const DeviceError& error) {
     reject(call, call.graph ? fmt::format("cannot be captured in a CUDA graph ({}); neither wait "
                                           "nor allocate in a pass, or clear support.graphs",

@@ -4,8 +4,8 @@
 
 #include <millrace/layer.hpp>
 
-#include "nn/layers.hpp"
-#include "train/pass_rig.hpp"
+#include "nn/layer.hpp"
+#include "train/single_pass.hpp"
 
 namespace millrace::training {
 
@@ -35,7 +35,7 @@ enum class Use : std::uint8_t {
 class Subject {
  public:
   Subject(const Specimen& specimen, core::Device& device, Precision precision)
-      : specimen_(specimen), device_(device), precision_(precision), rig_(device, precision) {}
+      : specimen_(specimen), device_(device), precision_(precision), rig_(device) {}
 
   [[nodiscard]] const Specimen& specimen() const { return specimen_; }
   [[nodiscard]] const nn::Signature& signature() const { return specimen_.layer->signature(); }
@@ -51,7 +51,7 @@ class Subject {
   /// The operands before the first pass, over these rows of the specimen.
   [[nodiscard]] Frame frame_of(const std::vector<std::int64_t>& rows) const;
   [[nodiscard]] Frame whole_frame() const;
-  /// With what the pass never gets absent, and NaN in what it must write before reading.
+  /// Marks what the pass never gets as absent, and puts NaN in what it must write before reading.
   [[nodiscard]] Frame staged(const PassCall& call, Frame frame) const;
 
   /// Throws CheckFailure if the pass fails, or writes where it may not.
@@ -59,7 +59,7 @@ class Subject {
   Frame stage_and_run(const PassCall& call, const Frame& frame) {
     return run(call, staged(call, frame));
   }
-  /// After all of `training_calls`.
+  /// Returns the frame after all of `training_calls` have run on it.
   Frame trained(Frame frame);
 
   [[noreturn]] void reject(const PassCall& call, const std::string& mistake) const;
@@ -72,7 +72,7 @@ class Subject {
   const Specimen& specimen_;
   core::Device& device_;
   Precision precision_;
-  PassRig rig_;
+  core::Rig rig_;
 };
 
 /// The values in float32. Of scores, the losses.

@@ -5,14 +5,13 @@
 
 #include <algorithm>
 
-#include "check/selftest/jobs.hpp"
+#include "check/selftest/calls.hpp"
 
 namespace millrace::checks {
 namespace {
 
-using core::ConvPass;
-using core::Mode;
-using Table = std::vector<Primitive>;
+using core::PassKind;
+using Table = std::vector<PrimitiveCases>;
 
 constexpr bool kBoth[] = {false, true};
 
@@ -39,7 +38,7 @@ constexpr core::ConvShape kShapesForEveryEngine[] = {{{2, 14, 14, 4}, 16, {1, 1,
                                                      {{1, 14, 14, 64}, 64, {3, 3, 1, 1, 1, 1}}};
 /// Blackwell offers one of its engines only for this many rows.
 constexpr ConvCase kManyRowsForEveryEngine{
-    {{64, 4, 56, 8}, 16, {3, 3, 1, 1, 1, 1}}, ConvPass::input_gradient, true};
+    {{64, 4, 56, 8}, 16, {3, 3, 1, 1, 1, 1}}, PassKind::input_gradient, true};
 
 constexpr core::LinearShape kLinearShapes[] = {{1, 1, 1},   {1, 9, 5},    {7, 1, 3},    {5, 9, 1},
                                                {3, 33, 10}, {8, 128, 16}, {33, 257, 65}};
@@ -84,8 +83,9 @@ constexpr core::ColumnCopy kColumnCopies[] = {
 
 void put(Table& table, const std::string& name, const Case& entry) {
   const auto found = std::find_if(table.begin(), table.end(),
-                                  [&](const Primitive& known) { return known.name == name; });
-  (found == table.end() ? table.emplace_back(Primitive{name, {}}) : *found).cases.push_back(entry);
+                                  [&](const PrimitiveCases& known) { return known.name == name; });
+  (found == table.end() ? table.emplace_back(PrimitiveCases{name, {}}) : *found)
+      .cases.push_back(entry);
 }
 
 std::string direction(const char* stem, bool backward) {
@@ -93,10 +93,10 @@ std::string direction(const char* stem, bool backward) {
 }
 
 void put_products(Table& table) {
-  const std::pair<ConvPass, std::string> passes[] = {
-      {ConvPass::forward, "forward"},
-      {ConvPass::input_gradient, "input_gradient"},
-      {ConvPass::weight_gradient, "weight_gradient"}};
+  const std::pair<PassKind, std::string> passes[] = {
+      {PassKind::forward, "forward"},
+      {PassKind::input_gradient, "input_gradient"},
+      {PassKind::weight_gradient, "weight_gradient"}};
   for (const auto& [pass, name] : passes) {
     for (const core::ConvShape& shape : kShapesForEveryEngine) {
       put(table, "conv_" + name, ConvCase{shape, pass, true});
@@ -277,7 +277,7 @@ void put_optimizers(Table& table) {
 
 }  // namespace
 
-std::vector<Primitive> primitives() {
+std::vector<PrimitiveCases> primitives() {
   Table table;
   put_products(table);
   put_column_statistics(table);
@@ -290,10 +290,10 @@ std::vector<Primitive> primitives() {
   return table;
 }
 
-Job make_job(const Case& any, Precision precision) {
-  Job job{.precision = precision};
-  std::visit([&](const auto& entry) { fill(job, entry); }, any);
-  return job;
+Call make_call(const Case& any, Precision precision) {
+  Call call{.precision = precision};
+  std::visit([&](const auto& entry) { fill(call, entry); }, any);
+  return call;
 }
 
 }  // namespace millrace::checks

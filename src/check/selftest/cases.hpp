@@ -7,20 +7,20 @@
 #include <variant>
 #include <vector>
 
-#include "check/selftest/job.hpp"
+#include "check/selftest/call.hpp"
 #include "core/primitives.hpp"
 
 namespace millrace::checks {
 
 struct ConvCase {
   core::ConvShape shape;
-  core::ConvPass pass{};
+  core::PassKind pass{};
   bool every_engine = false;  ///< Not only the one that is chosen for this shape.
 };
 
 struct LinearCase {
   core::LinearShape shape;
-  core::ConvPass pass{};
+  core::PassKind pass{};
 };
 
 struct BiasCase {
@@ -35,7 +35,7 @@ constexpr float kNormEpsilon = 1e-3F;
 struct NormForwardCase {
   std::int64_t positions = 0;
   std::int64_t channels = 0;
-  core::Mode mode{};
+  Mode mode{};
   bool relu = false;
   bool residual = false;
   double input_mean = 0.5;
@@ -126,15 +126,15 @@ using Case =
                  PoolCase, UpsampleCase, TransposeCase, core::ColumnCopy, core::InputConversion,
                  DropoutCase, LossCase, SquaresCase, TotalCase, UpdateCase>;
 
-/// The cases of one method of core::Ops.
-struct Primitive {
+/// The cases of one primitive, or of one pass of a core::Product.
+struct PrimitiveCases {
   std::string name;
   std::vector<Case> cases;
 };
 
-[[nodiscard]] std::vector<Primitive> primitives();
+[[nodiscard]] std::vector<PrimitiveCases> primitives();
 
-/// Draws a case's data. Equal arguments give equal jobs.
-[[nodiscard]] Job make_job(const Case& any, Precision precision);
+/// Draws a case's data. Equal arguments give equal calls.
+[[nodiscard]] Call make_call(const Case& any, Precision precision);
 
 }  // namespace millrace::checks

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "check/selftest/job.hpp"
+#include "check/selftest/call.hpp"
 #include "support/text.hpp"
 
 namespace millrace::checks {

@@ -6,14 +6,14 @@
 
 #include "check/selftest/cases.hpp"
 #include "check/selftest/links.hpp"
-#include "check/selftest/rig.hpp"
+#include "check/selftest/runner.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
 namespace {
 
 using checks::Buffers;
-using checks::Job;
+using checks::Call;
 
 /// Tiles of 4x4 lose about two decimal digits to their transforms.
 constexpr double kWinogradTolerance = 128 * checks::kShortSum;
@@ -53,75 +53,75 @@ class Examiner {
   }
 
   void check_kernels(core::Device& device, Precision precision, bool every_case) {
-    std::unique_ptr<checks::Rig> made;
+    std::unique_ptr<checks::Runner> made;
     // Made within a check, so that a device which cannot even start gives failed rows.
-    const auto rig = [&]() -> checks::Rig& {
+    const auto runner = [&]() -> checks::Runner& {
       if (!made) {
-        made = std::make_unique<checks::Rig>(device, precision);
+        made = std::make_unique<checks::Runner>(device, precision);
       }
       return *made;
     };
-    for (const checks::Primitive& primitive : primitives_) {
+    for (const checks::PrimitiveCases& primitive : primitives_) {
       check({primitive.name, device.info().name, precision}, [&](SelftestRow& row) {
         const std::span<const checks::Case> cases = primitive.cases;
         for (const checks::Case& entry : every_case ? cases : cases.last(1)) {
-          const Job job = checks::make_job(entry, precision);
-          compare(rig(), job, row);
+          const Call call = checks::make_call(entry, precision);
+          compare(runner(), call, row);
           if (const auto* conv = std::get_if<checks::ConvCase>(&entry);
               conv && conv->every_engine) {
-            compare_engines(rig(), *conv, job, row);
+            compare_engines(runner(), *conv, call, row);
           }
         }
       });
     }
     if (device.traits().graphs) {
       check({"graph_replay", device.info().name, precision},
-            [&](SelftestRow& /*row*/) { replay_each(rig(), precision); });
+            [&](SelftestRow& /*row*/) { replay_each(runner(), precision); });
     }
   }
 
   [[nodiscard]] std::vector<SelftestRow> take_rows() { return std::move(rows_); }
 
  private:
-  void compare(checks::Rig& rig, const Job& job, SelftestRow& row) {
-    for (const checks::Deviation& found : checks::compare_with_cpu(rig, reference_, job)) {
-      note(row, found.error, found.tolerance, fmt::format("{}: '{}'", job.detail, found.buffer));
+  void compare(checks::Runner& runner, const Call& call, SelftestRow& row) {
+    for (const checks::Deviation& found : checks::compare_with_cpu(runner, reference_, call)) {
+      note(row, found.error, found.tolerance, fmt::format("{}: '{}'", call.detail, found.buffer));
     }
   }
 
-  void compare_engines(checks::Rig& rig, const checks::ConvCase& conv, const Job& chosen,
+  void compare_engines(checks::Runner& runner, const checks::ConvCase& conv, const Call& chosen,
                        SelftestRow& row) {
-    while (const auto engine = rig.ops().next_conv_engine(conv.shape, conv.pass)) {
-      Job job = chosen;
-      job.detail += " with " + engine->name;
-      job.tolerance = std::max(job.tolerance, engine->winograd ? kWinogradTolerance : 0);
-      compare(rig, job, row);
+    while (const auto engine = runner.ops().next_conv_engine(conv.shape, conv.pass)) {
+      Call call = chosen;
+      call.detail += " with " + engine->name;
+      call.tolerance = std::max(call.tolerance, engine->winograd ? kWinogradTolerance : 0);
+      compare(runner, call, row);
     }
   }
 
-  void replay_each(checks::Rig& rig, Precision precision) const {
-    for (const checks::Primitive& primitive : primitives_) {
+  void replay_each(checks::Runner& runner, Precision precision) const {
+    for (const checks::PrimitiveCases& primitive : primitives_) {
       // One of middling size: a capture freezes its arguments whatever their values.
-      const Job job = checks::make_job(primitive.cases[primitive.cases.size() / 2], precision);
-      const Buffers direct = rig.run(job);
-      if (!checks::same_bits(rig.run(job, {.graph = true}), direct)) {
+      const Call call = checks::make_call(primitive.cases[primitive.cases.size() / 2], precision);
+      const Buffers direct = runner.run(call);
+      if (!checks::same_bits(runner.run(call, {.graph = true}), direct)) {
         support::fail<DeviceError>("{} ({}) gives other bits in a graph; turn graphs off",
-                                   primitive.name, job.detail);
+                                   primitive.name, call.detail);
       }
     }
   }
 
   const SelftestOptions& options_;
-  std::vector<checks::Primitive> primitives_ = checks::primitives();
+  std::vector<checks::PrimitiveCases> primitives_ = checks::primitives();
   Devices cpu_;
-  checks::Rig reference_;
+  checks::Runner reference_;
   std::vector<SelftestRow> rows_;
 };
 
 void check_links(Examiner& examiner, const std::vector<core::Device*>& devices) {
-  std::string group;
+  std::string names;
   for (core::Device* from : devices) {
-    group += (group.empty() ? "" : ",") + from->info().name;
+    names += (names.empty() ? "" : ",") + from->info().name;
     for (core::Device* to : devices) {
       if (from != to) {
         examiner.check({"peer_copy", from->info().name + ">" + to->info().name},
@@ -130,7 +130,7 @@ void check_links(Examiner& examiner, const std::vector<core::Device*>& devices) 
     }
   }
   if (devices.size() > 1) {
-    examiner.check({"all_reduce", group}, [&](SelftestRow& row) {
+    examiner.check({"all_reduce", names}, [&](SelftestRow& row) {
       note(row, checks::all_reduce_error(devices), checks::kShortSum, "the sum");
     });
   }

@@ -15,8 +15,9 @@ void append_buffers(std::vector<int>& list, const std::vector<int>& buffers) {
                [](int buffer) { return buffer != kNone; });
 }
 
-bool runs_forward(const Step& step) {
-  return step.kind == StepKind::forward || step.kind == StepKind::recompute;
+bool runs_forward(const Instruction& instruction) {
+  return instruction.kind == InstructionKind::forward ||
+         instruction.kind == InstructionKind::recompute;
 }
 
 /// One consumer's share of a value's gradient.
@@ -67,7 +68,7 @@ class Generator {
   /// A buffer for a node's value or its gradient.
   int new_value(int stage, int node, bool port = false) {
     const std::int64_t row_bytes = nodes_[node].kind == NodeKind::loss
-                                       ? std::int64_t{sizeof(core::RowScore)}
+                                       ? std::int64_t{sizeof(RowScore)}
                                        : element_count(nodes_[node].shape()) *
                                              size_of(core::activation_dtype(options_.precision));
     return new_buffer(stage, {.row_bytes = row_bytes, .port = port});
@@ -75,8 +76,8 @@ class Generator {
 
   int sum(int stage, Phase phase, int node, int first, int second) {
     const int output = new_value(stage, node);
-    code_[stage].steps(phase).push_back(
-        {.kind = StepKind::sum, .node = node, .output = output, .terms = {first, second}});
+    code_[stage].instructions(phase).push_back(
+        {.kind = InstructionKind::sum, .node = node, .output = output, .terms = {first, second}});
     return output;
   }
 
@@ -147,7 +148,7 @@ class Generator {
       const int raw = upload(stage, node);
       buffer = new_value(stage, node);
       code_[stage]
-          .steps(Phase::forward)
+          .instructions(Phase::forward)
           .push_back({.node = node, .inputs = {raw}, .output = buffer});
     } else {
       buffer = receive(stage, node);
@@ -155,29 +156,29 @@ class Generator {
     return values_[stage][node] = buffer;
   }
 
-  Step forward_step(int stage, int node, StepKind kind) {
+  Instruction forward_instruction(int stage, int node, InstructionKind kind) {
     const nn::Signature& signature = nodes_[node].signature();
-    Step step{.kind = kind, .node = node};
+    Instruction instruction{.kind = kind, .node = node};
     for (const int input : nodes_[node].inputs) {
-      step.inputs.push_back(value(stage, input));
+      instruction.inputs.push_back(value(stage, input));
     }
-    step.output = values_[stage][node] = new_value(stage, node);
+    instruction.output = values_[stage][node] = new_value(stage, node);
     for (const nn::SavedSpec& spec : signature.saved) {
       const nn::SavedSpec saved = spec.in(options_.precision);
-      step.saved.push_back(options_.training || signature.always_saves
-                               ? new_buffer(stage, {saved.row_bytes, saved.fixed_bytes})
-                               : kNone);
+      instruction.saved.push_back(options_.training || signature.always_saves
+                                      ? new_buffer(stage, {saved.row_bytes, saved.fixed_bytes})
+                                      : kNone);
     }
-    saved_[node] = step.saved;
+    saved_[node] = instruction.saved;
     if (signature.random && options_.training) {
-      step.key = upload(stage, kNone);
+      instruction.key = upload(stage, kNone);
     }
-    return step;
+    return instruction;
   }
 
   void forward(int stage) {
     for (const int node : members_[stage]) {
-      Step step = forward_step(stage, node, StepKind::forward);
+      Instruction instruction = forward_instruction(stage, node, InstructionKind::forward);
       for (const int input : nodes_[node].inputs) {
         const bool wanted =
             options_.training && nodes_[node].needs_gradient && nodes_[input].needs_gradient;
@@ -187,10 +188,10 @@ class Generator {
         }
       }
       if (nodes_[node].kind == NodeKind::loss) {
-        step.input_gradients = input_gradients_[node];
+        instruction.input_gradients = input_gradients_[node];
         download(node);
       }
-      code_[stage].steps(Phase::forward).push_back(std::move(step));
+      code_[stage].instructions(Phase::forward).push_back(std::move(instruction));
     }
   }
 
@@ -208,8 +209,8 @@ class Generator {
     }
     for (const int node : members) {
       if (needed[node]) {
-        Step step = forward_step(stage, node, StepKind::recompute);
-        code_[stage].steps(Phase::backward).push_back(std::move(step));
+        Instruction instruction = forward_instruction(stage, node, InstructionKind::recompute);
+        code_[stage].instructions(Phase::backward).push_back(std::move(instruction));
       }
     }
   }
@@ -224,44 +225,46 @@ class Generator {
     }
   }
 
-  Step gradient_step(int stage, int node, StepKind kind, const nn::Reads& reads) {
+  Instruction gradient_instruction(int stage, int node, InstructionKind kind,
+                                   const nn::Reads& reads) {
     const std::vector<Term>& terms = terms_[node];
-    Step step{.kind = kind,
-              .node = node,
-              .inputs = std::vector<int>(nodes_[node].inputs.size(), kNone),
-              .output = reads.output ? values_[stage].at(node) : kNone,
-              .saved = reads.saved ? saved_[node] : std::vector<int>(),
-              .terms = {terms[0].buffer, terms.size() > 1 ? terms[1].buffer : kNone},
-              .key = reads.key ? upload(stage, kNone) : kNone};
+    Instruction instruction{.kind = kind,
+                            .node = node,
+                            .inputs = std::vector<int>(nodes_[node].inputs.size(), kNone),
+                            .output = reads.output ? values_[stage].at(node) : kNone,
+                            .saved = reads.saved ? saved_[node] : std::vector<int>(),
+                            .terms = {terms[0].buffer, terms.size() > 1 ? terms[1].buffer : kNone},
+                            .key = reads.key ? upload(stage, kNone) : kNone};
     for (std::size_t i = 0; i < reads.inputs; ++i) {
-      step.inputs[i] = values_[stage].at(nodes_[node].inputs[i]);
+      instruction.inputs[i] = values_[stage].at(nodes_[node].inputs[i]);
     }
-    return step;
+    return instruction;
   }
 
-  void backward_steps(int stage, int node) {
+  void backward_instructions(int stage, int node) {
     const nn::Signature& signature = nodes_[node].signature();
     fold(stage, node, terms_[node].size(), signature.takes_two_terms ? 2 : 1);
 
     const std::vector<int>& wanted = input_gradients_[node];
     if (!signature.has_weight_pass ||
         std::count(wanted.begin(), wanted.end(), kNone) < std::ssize(wanted)) {
-      Step step =
-          gradient_step(stage, node, StepKind::input_gradient, signature.input_gradient_reads);
-      step.input_gradients = wanted;
-      code_[stage].steps(Phase::backward).push_back(std::move(step));
+      Instruction instruction = gradient_instruction(stage, node, InstructionKind::input_gradient,
+                                                     signature.input_gradient_reads);
+      instruction.input_gradients = wanted;
+      code_[stage].instructions(Phase::backward).push_back(std::move(instruction));
     }
     if (nodes_[node].runs_weight_pass()) {
       const bool split = !options_.split.empty() && options_.split[stage];
       code_[stage]
-          .steps(split ? Phase::weights : Phase::backward)
-          .push_back(gradient_step(stage, node, StepKind::weight_gradient,
-                                   signature.weight_gradient_reads));
+          .instructions(split ? Phase::weights : Phase::backward)
+          .push_back(gradient_instruction(stage, node, InstructionKind::weight_gradient,
+                                          signature.weight_gradient_reads));
     }
   }
 
-  /// Terms are added in the model's order whatever the cut. So a stage may add its own before it
-  /// sends them only if they come first.
+  /// A value with several consumers gets a term of its gradient from each. They are always added in
+  /// the model's order, so that the cut changes no bit. A stage that holds the first consumers can
+  /// therefore add their terms and send one tensor; any other stage sends each term by itself.
   void send_gradient(int stage, int node) {
     std::vector<Term>& terms = terms_[node];
     const auto elsewhere = [&](const Term& term) { return term.stage != stage; };
@@ -283,7 +286,7 @@ class Generator {
     }
     for (auto node = members_[stage].rbegin(); node != members_[stage].rend(); ++node) {
       if (nodes_[*node].kind == NodeKind::layer && nodes_[*node].needs_gradient) {
-        backward_steps(stage, *node);
+        backward_instructions(stage, *node);
       }
     }
     for (const Transfer& received : code_[stage].receives) {
@@ -296,7 +299,7 @@ class Generator {
   const CodeOptions& options_;
   std::vector<StageCode> code_;
   std::vector<std::map<int, int>> values_;  ///< Per stage: node to buffer.
-  std::vector<std::vector<int>> saved_;     ///< This and the next two are per node.
+  std::vector<std::vector<int>> saved_;     ///< By node, as are `input_gradients_` and `terms_`.
   std::vector<std::vector<int>> input_gradients_;
   std::vector<std::vector<Term>> terms_;
   std::vector<std::vector<int>> members_;  ///< Per stage: its nodes.
@@ -304,24 +307,24 @@ class Generator {
 
 }  // namespace
 
-std::vector<int> Step::reads() const {
+std::vector<int> Instruction::reads() const {
   std::vector<int> list;
   append_buffers(list, inputs);
   append_buffers(list, {terms[0], terms[1], key});
-  if (kind == StepKind::input_gradient || kind == StepKind::weight_gradient) {
+  if (kind == InstructionKind::input_gradient || kind == InstructionKind::weight_gradient) {
     append_buffers(list, saved);
     append_buffers(list, {output});
   }
   return list;
 }
 
-std::vector<int> Step::writes() const {
+std::vector<int> Instruction::writes() const {
   std::vector<int> list;
   append_buffers(list, input_gradients);
   if (runs_forward(*this)) {
     append_buffers(list, saved);
   }
-  if (runs_forward(*this) || kind == StepKind::sum) {
+  if (runs_forward(*this) || kind == InstructionKind::sum) {
     list.push_back(output);
   }
   return list;

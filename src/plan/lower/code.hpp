@@ -1,6 +1,6 @@
 #pragma once
 
-// What each stage runs for one micro-batch: lists of steps over numbered buffers.
+// What each stage runs for one micro-batch: lists of instructions over numbered buffers.
 
 #include <array>
 #include <cstdint>
@@ -16,16 +16,16 @@ constexpr int kNone = -1;
 enum class Phase : std::uint8_t { forward, backward, weights };
 
 enum class Region : std::uint8_t {
-  slot,     ///< A micro-batch's own, from its forward pass to its last backward pass.
-  hold,     ///< Its own from its input gradient to its weight gradient, for recomputed values.
+  slot,     ///< Belongs to one micro-batch from its forward pass to its last backward pass.
+  hold,     ///< Keeps a micro-batch's recomputed values between its two gradient passes.
   scratch,  ///< Shared by all micro-batches, for what lives within one phase.
 };
 
 struct Buffer {
   std::int64_t row_bytes = 0;
   std::int64_t fixed_bytes = 0;
-  /// A copy reads or writes it. It has its place in the slot to itself, because copies run beside
-  /// the stage's kernels.
+  /// A port is a buffer that a copy reads or writes. It shares its place with no other buffer,
+  /// because copies run at the same time as the stage's kernels.
   bool port = false;
   Region region = Region::slot;
   std::int64_t offset = 0;
@@ -35,7 +35,7 @@ struct Buffer {
   }
 };
 
-enum class StepKind : std::uint8_t {
+enum class InstructionKind : std::uint8_t {
   forward,
   recompute,
   input_gradient,
@@ -44,8 +44,8 @@ enum class StepKind : std::uint8_t {
 };
 
 /// One pass of one node. Operands are buffers, or kNone.
-struct Step {
-  StepKind kind = StepKind::forward;
+struct Instruction {
+  InstructionKind kind = InstructionKind::forward;
   int node = 0;
   std::vector<int> inputs;
   int output = kNone;
@@ -55,9 +55,9 @@ struct Step {
   int key = kNone;
 
   [[nodiscard]] nn::PassKind pass() const {
-    return kind == StepKind::input_gradient    ? nn::PassKind::input_gradient
-           : kind == StepKind::weight_gradient ? nn::PassKind::weight_gradient
-                                               : nn::PassKind::forward;
+    return kind == InstructionKind::input_gradient    ? nn::PassKind::input_gradient
+           : kind == InstructionKind::weight_gradient ? nn::PassKind::weight_gradient
+                                                      : nn::PassKind::forward;
   }
   [[nodiscard]] std::vector<int> reads() const;
   [[nodiscard]] std::vector<int> writes() const;
@@ -80,9 +80,9 @@ struct Transfer {
 
 struct StageCode {
   std::vector<Buffer> buffers;
-  std::array<std::vector<Step>, 3> phases;
-  std::vector<HostPort> uploads;    ///< Before the forward phase.
-  std::vector<HostPort> downloads;  ///< After it.
+  std::array<std::vector<Instruction>, 3> phases;
+  std::vector<HostPort> uploads;    ///< Copied from the host before the forward phase.
+  std::vector<HostPort> downloads;  ///< Copied to the host after the forward phase.
   std::vector<Transfer> receives;   ///< Activations, before the forward phase.
   std::vector<Transfer> sends;      ///< Gradients, after the backward phase.
   /// A slot holds the ports, then from `packed_offset` the buffers that share space over time.
@@ -93,12 +93,12 @@ struct StageCode {
 
   /// The phase that completes the parameters' gradients.
   [[nodiscard]] Phase last_phase() const {
-    return steps(Phase::weights).empty() ? Phase::backward : Phase::weights;
+    return instructions(Phase::weights).empty() ? Phase::backward : Phase::weights;
   }
-  [[nodiscard]] std::vector<Step>& steps(Phase phase) {
+  [[nodiscard]] std::vector<Instruction>& instructions(Phase phase) {
     return phases[static_cast<std::size_t>(phase)];
   }
-  [[nodiscard]] const std::vector<Step>& steps(Phase phase) const {
+  [[nodiscard]] const std::vector<Instruction>& instructions(Phase phase) const {
     return phases[static_cast<std::size_t>(phase)];
   }
 };
@@ -107,16 +107,16 @@ struct CodeOptions {
   Precision precision = Precision::fp32;
   bool training = true;
   bool recompute = false;
-  std::vector<bool> split;  ///< Per stage: it runs the weight gradients apart. Empty: none does.
+  std::vector<bool> split;  ///< By stage: whether it has a `weights` phase. Empty if none has.
 };
 
-/// The buffers are not placed yet.
+/// The code of every stage. Its buffers have sizes, and get their offsets from `pack_buffers`.
 std::vector<StageCode> generate_code(const nn::Network& network, const StageGraph& graph,
                                      const CodeOptions& options);
 
 /// Places the buffers for micro-batches of up to `rows` rows, letting those share space whose lives
-/// do not overlap. With one slot, all lie in it. Holds serve only recomputation, without which
-/// gradients can take the space that activations leave.
+/// do not overlap. With one slot, every buffer lies in that slot. Only recomputation needs holds:
+/// without it, gradients can take the space that activations leave.
 void pack_buffers(StageCode& code, std::int64_t rows, int slots, bool recompute);
 
 }  // namespace millrace::planning

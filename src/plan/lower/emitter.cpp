@@ -35,21 +35,23 @@ Emitter::Footprint Emitter::footprint(int stage, Phase phase, int first, int end
     return std::find(ports.begin(), ports.end(), buffer) != ports.end();
   };
   for (int index = first; index < end; ++index) {
-    const Step& step = code.steps(phase)[index];
-    for (const int buffer : step.reads()) {
+    const Instruction& instruction = code.instructions(phase)[index];
+    for (const int buffer : instruction.reads()) {
       if (code.buffers[buffer].port && !lists(result.ports_read, buffer) &&
           !lists(result.ports_written, buffer)) {
         result.ports_read.push_back(buffer);
       }
     }
-    for (const int buffer : step.writes()) {
+    for (const int buffer : instruction.writes()) {
       if (code.buffers[buffer].port) {
         result.ports_written.push_back(buffer);
       }
     }
-    if (writes_parameter_gradients(program_.network, step)) {  // From the last node to the first.
-      const std::vector<std::int64_t>& offsets = program_.nodes[step.node].parameters;
-      const nn::StateSpec& last = program_.network.nodes[step.node].signature().parameters.back();
+    // Backward passes go from the last node to the first, so the range grows downwards.
+    if (writes_parameter_gradients(program_.network, instruction)) {
+      const std::vector<std::int64_t>& offsets = program_.nodes[instruction.node].parameters;
+      const nn::StateSpec& last =
+          program_.network.nodes[instruction.node].signature().parameters.back();
       result.gradients_begin = offsets.front();
       result.gradients_end = std::max(result.gradients_end, offsets.back() + padded_elements(last));
     }
@@ -101,7 +103,7 @@ void Emitter::compute(const Visit& visit, Phase phase, int first, int end) {
   const Footprint touched = end == kNone
                                 ? whole_phases_[visit.stage][static_cast<std::size_t>(phase)]
                                 : footprint(visit.stage, phase, first, end);
-  end = end == kNone ? static_cast<int>(code.steps(phase).size()) : end;
+  end = end == kNone ? static_cast<int>(code.instructions(phase).size()) : end;
   if (first == end) {
     return;
   }
@@ -109,8 +111,8 @@ void Emitter::compute(const Visit& visit, Phase phase, int first, int end) {
   Command& command = append(CommandKind::compute, device, Lane::compute, visit.stage);
   locate(command, visit);
   command.phase = phase;
-  command.first_step = first;
-  command.end_step = end;
+  command.first_instruction = first;
+  command.end_instruction = end;
   for (const int buffer : touched.ports_read) {
     command.reads.push_back(port(visit, buffer));
   }

@@ -20,7 +20,7 @@ inline Range range_at(int device, std::int64_t offset, std::int64_t bytes) {
   return {device, offset, offset + bytes};
 }
 
-/// Leaves out what a plan does not have.
+/// Adds a range to the list, unless it is empty or the plan has no such buffer.
 inline void touch(std::vector<Range>& ranges, int device, std::int64_t offset, std::int64_t bytes) {
   if (offset != kNone && bytes > 0) {
     ranges.push_back(range_at(device, offset, bytes));
@@ -32,16 +32,16 @@ class Emitter {
  public:
   Emitter(Program& program, SegmentKind kind);
 
-  /// Steps from `first` up to `end`, or all of the phase. An empty run emits nothing.
+  /// Instructions from `first` up to `end`, or all of the phase. An empty run emits nothing.
   void compute(const Visit& visit, Phase phase, int first = 0, int end = kNone);
   void uploads(const Visit& visit);
   void downloads(const Visit& visit);
-  /// `visit` is the later stage's side, and `other_slots` the earlier stage's.
+  /// `visit` is on the later of the two stages. `other_slots` are the micro-batch's on the earlier.
   void transfer(const Visit& visit, const Transfer& transfer, SlotPair other_slots);
   /// Every replica's part of a collective over a bucket's gradients or weights.
   void exchange(int stage, Payload payload, const Bucket& bucket);
 
-  // What those are made of.
+  // Single commands and ranges, from which those above and the optimizer's segments are built.
   void collective(int stage, Payload payload, int node, std::int64_t offset, std::int64_t bytes);
   Command& append(CommandKind kind, int device, Lane lane, int stage);
   Command& copy(int device, Lane lane, Payload payload, const Range& from, const Range& to);
@@ -49,7 +49,7 @@ class Emitter {
   [[nodiscard]] Range workspace(int device) const;
 
  private:
-  /// What a run of steps touches, apart from the space that it shares with all others.
+  /// What a run of instructions touches, apart from the space that it shares with all others.
   struct Footprint {
     std::vector<int> ports_read;
     std::vector<int> ports_written;

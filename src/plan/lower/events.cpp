@@ -217,7 +217,7 @@ class EventPlanner {
 
   Program& program_;
   Cells cells_;
-  PerSegment<Users> users_;  ///< By cell. The others are by command.
+  PerSegment<Users> users_;  ///< Indexed by cell. The other tables are indexed by command.
   PerSegment<std::vector<FirstAccess>> first_accesses_;
   PerSegment<std::vector<Dependency>> waits_;
   PerSegment<int> events_;

@@ -24,8 +24,9 @@ class Arena {
   std::int64_t end_ = 0;
 };
 
-/// Whether running this W apart from its I lets anything happen between them. The first stage
-/// sends no gradient, so there it takes another action.
+/// Whether anything can happen between a weight gradient and its input gradient if they run apart.
+/// Most stages send a gradient there. The first does not, so it gains only if another action comes
+/// between the two.
 bool gains_apart(const Action& weights, const Action& before) {
   return weights.stage > 0 || before.stage > 0 || before.kind != ActionKind::input_gradient ||
          before.micro_batch != weights.micro_batch;
@@ -62,7 +63,7 @@ std::vector<bool> place_stages(Program& program) {
 
 void place_parameters(Program& program) {
   program.nodes.resize(program.network.nodes.size());
-  for (const int index : program.graph.groups) {
+  for (const int index : program.graph.layers) {
     const nn::Node& node = program.network.nodes[index];
     StageLayout& stage = program.stages[program.graph.stage_of[index]];
     for (const nn::StateSpec& spec : node.signature().parameters) {
@@ -111,7 +112,7 @@ void size_workspace(Program& program) {
       const nn::SavedSpec own = node.signature().workspace.in(program.options.precision);
       declared = std::max(declared, own.bytes(program.largest_rows()));
     }
-    if (std::holds_alternative<Conv2dOptions>(node.recipe)) {
+    if (node.recipe<Conv2dOptions>() != nullptr) {
       largest_filter = std::max(largest_filter, padded_elements(node.signature().parameters[0]));
     }
   }

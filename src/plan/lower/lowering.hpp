@@ -6,16 +6,16 @@
 
 namespace millrace::planning {
 
-/// From the network, stage graph, rows and schedules: the stages' code and every layout.
+/// Generates each stage's code, and gives every tensor its place in a device's arena.
 void lay_out(Program& program);
 
-/// The segments' commands with the ranges that they touch, but no events yet.
+/// Turns the schedules into commands, each with the byte ranges that it touches. Adds no events.
 void emit_commands(Program& program);
 
 /// Adds the records and waits that order all conflicting accesses, and no others.
 void insert_events(Program& program);
 
-// Their parts.
+// Helpers that those passes share.
 
 /// Divides each stage's parameters into buckets, shares and slices. Needs the training code.
 void divide_parameters(Program& program);
@@ -31,11 +31,12 @@ constexpr std::int64_t padded_elements(const nn::StateSpec& spec) {
   return core::round_up(spec.stored, core::kParameterAlignment);
 }
 
+/// Whether the action starts a micro-batch's backward work, for which it needs a hold.
 constexpr bool takes_hold(ActionKind kind) {
   return kind == ActionKind::backward || kind == ActionKind::input_gradient;
 }
 
-/// And its hold.
+/// Whether the action is a micro-batch's last on its stage, after which its slot and hold are free.
 constexpr bool releases_slot(ActionKind kind) {
   return kind == ActionKind::backward || kind == ActionKind::weight_gradient;
 }

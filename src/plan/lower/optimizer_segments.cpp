@@ -18,7 +18,7 @@ Range flag_on(const Program& program, int device) {
   return range_at(device, program.layout_of(device).not_finite, sizeof(std::int32_t));
 }
 
-/// A kernel that walks a share's slices. Null if the share holds only padding.
+/// Appends a command that walks a share's slices. Returns null if the share holds only padding.
 Command* append_for_share(const Program& program, Emitter& emitter, CommandKind kind, int replica,
                           int stage, int index) {
   constexpr std::int64_t kSlice = sizeof(core::ParameterSlice);
@@ -129,7 +129,7 @@ void emit_clip(Program& program) {
         emitter.copy(device, Lane::receive, Payload::norm, total, squared_norm_on(program, device));
       }
     }
-    // From every replica, because each process holds only some.
+    // Every replica downloads the flag, because each process holds only some of the replicas.
     emitter.copy(root, Lane::download, Payload::norm, total, emitter.host_block(kDouble));
   }
 }

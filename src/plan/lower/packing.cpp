@@ -6,7 +6,8 @@
 namespace millrace::planning {
 namespace {
 
-/// From the step that writes a buffer to the last that reads it, counting through the phases.
+/// From the instruction that writes a buffer to the last that reads it, counting through the
+/// phases.
 struct Life {
   int buffer = 0;
   int first = kNone;
@@ -19,10 +20,10 @@ struct Life {
 std::vector<Life> find_lives(const StageCode& code, std::int64_t rows) {
   std::vector<Life> lives(code.buffers.size());
   int time = 0;
-  for (const std::vector<Step>& steps : code.phases) {
+  for (const std::vector<Instruction>& instructions : code.phases) {
     const int phase_start = time;
-    for (const Step& step : steps) {
-      for (const std::vector<int>& buffers : {step.reads(), step.writes()}) {
+    for (const Instruction& instruction : instructions) {
+      for (const std::vector<int>& buffers : {instruction.reads(), instruction.writes()}) {
         for (const int buffer : buffers) {
           Life& life = lives[buffer];
           life.first = life.first == kNone ? time : life.first;
@@ -78,7 +79,8 @@ void pack_buffers(StageCode& code, std::int64_t rows, int slots, bool recompute)
     }
     if (slots > 1 && life.within_one_phase) {
       buffer.region = Region::scratch;
-    } else if (slots > 1 && recompute && life.first >= std::ssize(code.steps(Phase::forward))) {
+    } else if (slots > 1 && recompute &&
+               life.first >= std::ssize(code.instructions(Phase::forward))) {
       buffer.region = Region::hold;
     }
     lives[buffer.region].push_back(life);

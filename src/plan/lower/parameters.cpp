@@ -15,8 +15,8 @@ namespace {
 template <typename Visit>
 void for_each_trained_part(const Program& program, int stage, const Share& share, Visit visit) {
   constexpr std::int64_t kVector = 4;
-  for (int group = program.graph.edges[stage]; group < program.graph.edges[stage + 1]; ++group) {
-    const int index = program.graph.groups[group];
+  for (int layer = program.graph.edges[stage]; layer < program.graph.edges[stage + 1]; ++layer) {
+    const int index = program.graph.layers[layer];
     const nn::Node& node = program.network.nodes[index];
     for (std::size_t i = 0; node.needs_gradient && i < node.signature().parameters.size(); ++i) {
       const std::int64_t offset = program.nodes[index].parameters[i];
@@ -30,29 +30,29 @@ void for_each_trained_part(const Program& program, int stage, const Share& share
   }
 }
 
-/// Their ends are multiples of `granule`. Rounding a begin up leaves the rest to the next bucket.
-/// Frozen layers at the stage's start are in none.
+/// Divides a stage's gradients into buckets whose bounds are multiples of `granule`. Elements that
+/// the rounding cuts off go to the next bucket. Frozen layers at the stage's start are in none.
 std::vector<Bucket> make_buckets(const Program& program, int stage, std::int64_t granule) {
   const StageCode& code = program.training[stage];
-  const std::vector<Step>& steps = code.steps(code.last_phase());
-  const auto trains = [&](const Step& step) {
-    return writes_parameter_gradients(program.network, step);
+  const std::vector<Instruction>& instructions = code.instructions(code.last_phase());
+  const auto trains = [&](const Instruction& instruction) {
+    return writes_parameter_gradients(program.network, instruction);
   };
-  const auto stage_end = program.graph.groups.begin() + program.graph.edges[stage + 1];
+  const auto stage_end = program.graph.layers.begin() + program.graph.edges[stage + 1];
   const auto first = std::find_if(
-      program.graph.groups.begin() + program.graph.edges[stage], stage_end, [&](int index) {
+      program.graph.layers.begin() + program.graph.edges[stage], stage_end, [&](int index) {
         return program.network.nodes[index].needs_gradient && program.network.nodes[index].trains();
       });
   if (first == stage_end) {
     return {};
   }
   const std::int64_t floor = program.nodes[*first].parameters[0] / granule * granule;
-  const int count = static_cast<int>(steps.size());
+  const int count = static_cast<int>(instructions.size());
   std::vector<Bucket> buckets;
   std::int64_t end = program.stages[stage].parameters;
   for (int index = 0; index < count && end > floor; ++index) {
-    if (trains(steps[index])) {
-      const int node = steps[index].node;
+    if (trains(instructions[index])) {
+      const int node = instructions[index].node;
       const std::int64_t begin =
           std::max(floor, core::round_up(program.nodes[node].parameters[0], granule));
       if (begin == floor ||
@@ -65,7 +65,7 @@ std::vector<Bucket> make_buckets(const Program& program, int stage, std::int64_t
   if (end > floor) {
     buckets.push_back({count, *first, floor, end});
   }
-  buckets.back().end_step = count;
+  buckets.back().end_instruction = count;
   return buckets;
 }
 

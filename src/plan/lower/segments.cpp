@@ -12,7 +12,7 @@
 namespace millrace::planning {
 namespace {
 
-/// Hands out numbers in turn.
+/// Hands out the numbers of a stage's slots, or of its holds, in turn.
 class Pool {
  public:
   explicit Pool(int size) : free_(size) { std::iota(free_.begin(), free_.end(), 0); }
@@ -72,18 +72,18 @@ class ReplicaWalk {
     }
     const Completed completed{action.stage, piece_};
     backward(emitter, visit, action.kind,
-             {piece_ == 0 ? 0 : own[piece_ - 1].end_step, own[piece_].end_step, piece_ == 0,
-              piece_ + 1 == own.size()});
+             {piece_ == 0 ? 0 : own[piece_ - 1].end_instruction, own[piece_].end_instruction,
+              piece_ == 0, piece_ + 1 == own.size()});
     piece_ = (piece_ + 1) % own.size();
     next_ += piece_ == 0 ? 1 : 0;
     return completed;
   }
 
  private:
-  /// Some steps of the phase that completes a stage's gradients. By default, all of them.
+  /// Some instructions of the phase that completes a stage's gradients. By default, all of them.
   struct Piece {
-    int first_step = 0;
-    int end_step = kNone;
+    int first_instruction = 0;
+    int end_instruction = kNone;
     bool first = true;
     bool last = true;
   };
@@ -118,14 +118,14 @@ class ReplicaWalk {
     emitter.downloads(visit);
   }
 
-  // A stage without weight-gradient steps completes its gradients in the backward phase, even when
-  // that ran as an earlier action. The pieces of its last action are then empty.
+  // A stage without weight-gradient instructions completes its gradients in the backward phase,
+  // even when that ran as an earlier action. The pieces of its last action are then empty.
   void backward(Emitter& emitter, const Visit& visit, ActionKind kind, const Piece& piece) const {
     const StageCode& code = program_.training[visit.stage];
     const bool splits_backward = code.last_phase() == Phase::backward;
     if (kind != ActionKind::weight_gradient) {
       if (splits_backward) {
-        emitter.compute(visit, Phase::backward, piece.first_step, piece.end_step);
+        emitter.compute(visit, Phase::backward, piece.first_instruction, piece.end_instruction);
       } else if (piece.first) {
         emitter.compute(visit, Phase::backward);
       }
@@ -136,7 +136,7 @@ class ReplicaWalk {
       }
     }
     if (kind != ActionKind::input_gradient && !splits_backward) {
-      emitter.compute(visit, Phase::weights, piece.first_step, piece.end_step);
+      emitter.compute(visit, Phase::weights, piece.first_instruction, piece.end_instruction);
     }
   }
 
@@ -144,8 +144,8 @@ class ReplicaWalk {
   int replica_;
   std::vector<Action> order_;
   std::size_t next_ = 0;
-  std::size_t piece_ = 0;    ///< Of the next action.
-  std::vector<Pool> slots_;  ///< This and all that follow are per stage.
+  std::size_t piece_ = 0;    ///< How many pieces of the next action have been emitted.
+  std::vector<Pool> slots_;  ///< By stage, as are the members below.
   std::vector<Pool> holds_;
   std::vector<std::vector<SlotPair>> slot_pairs_;
   std::vector<std::size_t> unfinished_;

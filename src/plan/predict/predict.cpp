@@ -52,13 +52,13 @@ class ProfiledCosts {
     const auto kind_of_device = command.device() % profile_.data().devices.size();
     const auto [known, fresh] =
         runs_.try_emplace({kind_of_device, command.stage, command.phase, command.rows.count,
-                           command.first_step, command.end_step},
+                           command.first_instruction, command.end_instruction},
                           0);
     const planning::StageCode& code = program_.training[command.stage];
-    for (int index = command.first_step; fresh && index < command.end_step; ++index) {
-      known->second += planning::step_seconds(profile_.data(), command.device(), program_.network,
-                                              code, code.steps(command.phase)[index],
-                                              command.rows.count, program_.options.precision);
+    for (int index = command.first_instruction; fresh && index < command.end_instruction; ++index) {
+      known->second += planning::instruction_seconds(
+          profile_.data(), command.device(), program_.network, code,
+          code.instructions(command.phase)[index], command.rows.count, program_.options.precision);
     }
     return known->second;
   }

@@ -185,14 +185,14 @@ void require_profile_fits(const Profile& profile, const nn::Network& network, Pr
   }
 }
 
-double step_seconds(const ProfileData& profile, int device, const nn::Network& network,
-                    const StageCode& code, const Step& step, std::int64_t rows,
-                    Precision precision) {
+double instruction_seconds(const ProfileData& profile, int device, const nn::Network& network,
+                           const StageCode& code, const Instruction& instruction, std::int64_t rows,
+                           Precision precision) {
   const DeviceProfile& speeds = profile.device(device);
-  if (!profile.roofline && step.kind != StepKind::sum) {
-    return measured_seconds(speeds, step.node, step.pass(), rows);
+  if (!profile.roofline && instruction.kind != InstructionKind::sum) {
+    return measured_seconds(speeds, instruction.node, instruction.pass(), rows);
   }
-  const Work work = step_work(network, code, step, rows, precision);
+  const Work work = instruction_work(network, code, instruction, rows, precision);
   const double streaming = work.bytes / speeds.memory_bandwidth;
   if (!profile.roofline) {
     return streaming;

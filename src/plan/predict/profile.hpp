@@ -21,7 +21,7 @@ struct DeviceProfile {
   /// By rows, then by node of the fused network. Empty for a roofline.
   std::map<std::int64_t, std::vector<PassSeconds>> layers;
   double memory_bandwidth = 0;  ///< Bytes read plus bytes written, per second.
-  double update_bandwidth = 0;  ///< The same within the optimizer.
+  double update_bandwidth = 0;  ///< The same rate within the optimizer's kernel.
   double launch = 0;            ///< The host's seconds for one command.
   Link upload;
   Link download;
@@ -37,7 +37,7 @@ struct DeviceProfile {
 /// allowance, not a measurement.
 constexpr std::int64_t kReservedGpuBytes = std::int64_t{3} << 30;
 
-/// At least 1, so that it sets a limit.
+/// What a plan may use of a GPU's memory. It is at least 1, because 0 would mean no limit.
 constexpr std::int64_t plannable_bytes(std::int64_t gpu_bytes) {
   return std::max<std::int64_t>(gpu_bytes - kReservedGpuBytes, 1);
 }
@@ -50,7 +50,7 @@ struct Roofline {
 struct ProfileData {
   std::string source;
   std::optional<Roofline> roofline;
-  Precision precision = Precision::fp32;  ///< This and the next are for measured profiles.
+  Precision precision = Precision::fp32;  ///< Only a measured profile has this, and `layers`.
   std::vector<std::string> layers;
   std::vector<DeviceProfile> devices;
   std::optional<Link> stated_link;
@@ -68,10 +68,10 @@ std::vector<std::string> layer_identities(const nn::Network& network);
 /// Throws InvalidArgument unless the profile can speak for this network in this precision.
 void require_profile_fits(const Profile& profile, const nn::Network& network, Precision precision);
 
-/// How long an entry of the device list takes for one step of a stage's code.
-double step_seconds(const ProfileData& profile, int device, const nn::Network& network,
-                    const StageCode& code, const Step& step, std::int64_t rows,
-                    Precision precision);
+/// How long an entry of the device list takes for one instruction of a stage's code.
+double instruction_seconds(const ProfileData& profile, int device, const nn::Network& network,
+                           const StageCode& code, const Instruction& instruction, std::int64_t rows,
+                           Precision precision);
 
 /// What the optimizer reads and writes for each parameter.
 double update_bytes_per_parameter(int optimizer_states, Precision precision);

@@ -99,7 +99,7 @@ class Search {
             break;
           }
           PlanOptions options = best_->plan.options();
-          options.split_before[cut - 1] = network_.nodes[graph.groups[moved]].name;
+          options.split_before[cut - 1] = network_.nodes[graph.layers[moved]].name;
           --budget;
           attempt(options, 0);
           distance = best_->plan.program().graph.edges == edges ? distance : 0;

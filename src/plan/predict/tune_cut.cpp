@@ -6,23 +6,23 @@
 namespace millrace::planning {
 namespace {
 
-/// For each group, the bytes of one micro-batch that a cut before it would send forward.
+/// For each layer, the bytes of one micro-batch that a cut before it would send forward.
 std::vector<double> crossing_bytes(const nn::Network& network, const StageGraph& whole,
                                    double bytes_per_element) {
-  const int groups = static_cast<int>(whole.groups.size());
-  std::vector<int> group_of(network.nodes.size(), groups - 1);  // Losses run with the last.
-  for (int group = 0; group < groups; ++group) {
-    group_of[whole.groups[group]] = group;
+  const int layers = static_cast<int>(whole.layers.size());
+  std::vector<int> layer_of(network.nodes.size(), layers - 1);  // Losses run with the last.
+  for (int layer = 0; layer < layers; ++layer) {
+    layer_of[whole.layers[layer]] = layer;
   }
   std::vector<int> last_reader(network.nodes.size(), 0);
   for (int node = 0; node < network.size(); ++node) {
     for (const int input : network.nodes[node].inputs) {
-      last_reader[input] = group_of[node];
+      last_reader[input] = layer_of[node];
     }
   }
-  std::vector<double> bytes(groups + 1, 0);
-  for (const int node : whole.groups) {
-    for (int cut = group_of[node] + 1; cut <= last_reader[node]; ++cut) {
+  std::vector<double> bytes(layers + 1, 0);
+  for (const int node : whole.layers) {
+    for (int cut = layer_of[node] + 1; cut <= last_reader[node]; ++cut) {
       bytes[cut] +=
           static_cast<double>(element_count(network.nodes[node].shape())) * bytes_per_element;
     }
@@ -41,12 +41,12 @@ std::vector<std::string> cut_by_profile(const nn::Network& network, const Reques
   const StageCode code =
       generate_code(network, whole, {options.precision, true, options.recompute}).front();
 
-  // For each kind of device, the time of all groups before each one.
+  // For each kind of device, the time of all layers before each one.
   std::vector<std::vector<double>> before(profile.data().devices.size());
   for (std::size_t device = 0; device < before.size(); ++device) {
-    const auto cost = [&](const Step& step) {
-      return step_seconds(profile.data(), static_cast<int>(device), network, code, step, rows,
-                          options.precision);
+    const auto cost = [&](const Instruction& instruction) {
+      return instruction_seconds(profile.data(), static_cast<int>(device), network, code,
+                                 instruction, rows, options.precision);
     };
     before[device] = cumulative_cost(network, whole, code, cost);
   }
@@ -64,8 +64,8 @@ std::vector<std::string> cut_by_profile(const nn::Network& network, const Reques
     return std::max(sums[end] - sums[begin], crossing[end] / bandwidth[stage]);
   };
   std::vector<std::string> names;
-  for (const int group : balanced_cuts(static_cast<int>(whole.groups.size()), stages, cost)) {
-    names.push_back(network.nodes[whole.groups[group]].name);
+  for (const int layer : balanced_cuts(static_cast<int>(whole.layers.size()), stages, cost)) {
+    names.push_back(network.nodes[whole.layers[layer]].name);
   }
   return names;
 }

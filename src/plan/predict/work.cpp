@@ -9,11 +9,11 @@ constexpr double kFlopsPerByte = 4;
 
 }  // namespace
 
-bool writes_parameter_gradients(const nn::Network& network, const Step& step) {
-  if (step.kind != StepKind::input_gradient) {
-    return step.kind == StepKind::weight_gradient;
+bool writes_parameter_gradients(const nn::Network& network, const Instruction& instruction) {
+  if (instruction.kind != InstructionKind::input_gradient) {
+    return instruction.kind == InstructionKind::weight_gradient;
   }
-  const nn::Signature& signature = network.nodes[step.node].signature();
+  const nn::Signature& signature = network.nodes[instruction.node].signature();
   return !signature.has_weight_pass && !signature.parameters.empty();
 }
 
@@ -25,19 +25,19 @@ std::int64_t stored_parameters(const nn::Node& node) {
   return count;
 }
 
-Work step_work(const nn::Network& network, const StageCode& code, const Step& step,
-               std::int64_t rows, Precision precision) {
+Work instruction_work(const nn::Network& network, const StageCode& code,
+                      const Instruction& instruction, std::int64_t rows, Precision precision) {
   Work work;
-  for (const std::vector<int>& buffers : {step.reads(), step.writes()}) {
+  for (const std::vector<int>& buffers : {instruction.reads(), instruction.writes()}) {
     for (const int buffer : buffers) {
       work.bytes += static_cast<double>(code.buffers[buffer].bytes(rows));
     }
   }
-  if (step.kind == StepKind::sum) {
+  if (instruction.kind == InstructionKind::sum) {
     return work;
   }
-  const nn::Node& node = network.nodes[step.node];
-  const nn::PassKind pass = step.pass();
+  const nn::Node& node = network.nodes[instruction.node];
+  const nn::PassKind pass = instruction.pass();
   const nn::PassCost& cost = node.signature().cost(pass);
   const auto element = static_cast<double>(size_of(core::activation_dtype(precision)));
   work.flops = cost.flops * static_cast<double>(rows);
@@ -51,15 +51,15 @@ Work step_work(const nn::Network& network, const StageCode& code, const Step& st
 
 std::vector<double> cumulative_cost(const nn::Network& network, const StageGraph& whole,
                                     const StageCode& code,
-                                    const std::function<double(const Step&)>& cost) {
+                                    const std::function<double(const Instruction&)>& cost) {
   std::vector<double> node_cost(network.nodes.size(), 0);
-  for (const std::vector<Step>& steps : code.phases) {
-    for (const Step& step : steps) {
-      node_cost[step.node] += cost(step);
+  for (const std::vector<Instruction>& instructions : code.phases) {
+    for (const Instruction& instruction : instructions) {
+      node_cost[instruction.node] += cost(instruction);
     }
   }
   std::vector<double> before{0};
-  for (const int node : whole.groups) {
+  for (const int node : whole.layers) {
     before.push_back(before.back() + node_cost[node]);
   }
   return before;
@@ -69,12 +69,13 @@ std::vector<int> cuts_by_arithmetic(const nn::Network& network, int stages, std:
                                     Precision precision) {
   const StageGraph whole = make_stage_graph(network, {});
   const StageCode code = generate_code(network, whole, {.precision = precision}).front();
-  const std::vector<double> before = cumulative_cost(network, whole, code, [&](const Step& step) {
-    const Work work = step_work(network, code, step, rows, precision);
-    return work.flops + kFlopsPerByte * work.bytes;
-  });
+  const std::vector<double> before =
+      cumulative_cost(network, whole, code, [&](const Instruction& instruction) {
+        const Work work = instruction_work(network, code, instruction, rows, precision);
+        return work.flops + kFlopsPerByte * work.bytes;
+      });
   return balanced_cuts(
-      static_cast<int>(whole.groups.size()), stages,
+      static_cast<int>(whole.layers.size()), stages,
       [&](int /*stage*/, int begin, int end) { return before[end] - before[begin]; });
 }
 

@@ -9,7 +9,7 @@
 namespace millrace::planning {
 namespace {
 
-/// Plays a stage's steps, and tracks which buffers still hold what was written to them.
+/// Plays a stage's instructions, and tracks which buffers still hold what was written to them.
 class Occupancy {
  public:
   Occupancy(const Program& program, SegmentKind kind, int stage)
@@ -25,9 +25,9 @@ class Occupancy {
         write(static_cast<int>(buffer));
       }
     }
-    for (const std::vector<Step>& steps : code_.phases) {
-      for (const Step& step : steps) {
-        play(step);
+    for (const std::vector<Instruction>& instructions : code_.phases) {
+      for (const Instruction& instruction : instructions) {
+        play(instruction);
       }
       // Between two phases other micro-batches use the scratch area.
       for (std::size_t buffer = 0; buffer < intact_.size(); ++buffer) {
@@ -42,14 +42,14 @@ class Occupancy {
   }
 
  private:
-  void play(const Step& step) {
-    const std::vector<int> written = step.writes();
+  void play(const Instruction& instruction) {
+    const std::vector<int> written = instruction.writes();
     for (const int buffer : written) {
       write(buffer);
     }
-    for (const std::vector<int>& operands : {step.reads(), written}) {
+    for (const std::vector<int>& operands : {instruction.reads(), written}) {
       if (!std::all_of(operands.begin(), operands.end(), [&](int b) { return intact_[b]; })) {
-        refuse("'" + program_.network.nodes[step.node].name + "'");
+        refuse("'" + program_.network.nodes[instruction.node].name + "'");
       }
     }
   }
@@ -88,17 +88,17 @@ bool covers(const std::vector<Range>& ranges, std::int64_t begin, std::int64_t b
   });
 }
 
-/// The buffers that a run of steps uses, each with whether it is written.
+/// The buffers that a run of instructions uses, each with whether it is written.
 using Operands = std::map<int, bool>;
 
 Operands operands_of(const StageCode& code, const Command& command) {
   Operands operands;
-  for (int index = command.first_step; index < command.end_step; ++index) {
-    const Step& step = code.steps(command.phase).at(index);
-    for (const int buffer : step.reads()) {
+  for (int index = command.first_instruction; index < command.end_instruction; ++index) {
+    const Instruction& instruction = code.instructions(command.phase).at(index);
+    for (const int buffer : instruction.reads()) {
       operands.try_emplace(buffer, false);
     }
-    for (const int buffer : step.writes()) {
+    for (const int buffer : instruction.writes()) {
       operands[buffer] = true;
     }
   }
@@ -112,8 +112,8 @@ void check_declared_ranges(const Program& program, SegmentKind kind) {
       continue;
     }
     const StageCode& code = program.code(kind, command.stage);
-    const auto [run, fresh] =
-        runs.try_emplace({command.stage, command.phase, command.first_step, command.end_step});
+    const auto [run, fresh] = runs.try_emplace(
+        {command.stage, command.phase, command.first_instruction, command.end_instruction});
     if (fresh) {
       run->second = operands_of(code, command);
     }

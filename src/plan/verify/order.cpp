@@ -18,7 +18,7 @@ struct Access {
   int tick = 0;  ///< Counts the commands played.
 };
 
-/// What has happened to the bytes from its key up to the next key.
+/// The latest accesses to a run of bytes, which reaches from its key in the map to the next key.
 struct History {
   Access write;
   std::vector<Access> reads;

@@ -8,12 +8,12 @@ namespace millrace::planning {
 /// the Program alone and shares no logic with the lowering.
 void verify(const Program& program);
 
-// Its parts. The later ones rely on the first.
+// The checks that `verify` makes. The other two assume that the first has passed.
 
 /// Ranges lie in their arenas; events are recorded before they are awaited; and all ranks enter
 /// each collective together and alike. Then the order of issue is a serial order: no deadlock.
 void verify_structure(const Program& program);
-/// No buffer is read after another took its space, and steps stay in their command's ranges.
+/// No buffer is read after another took its space, and instructions stay in their command's ranges.
 void verify_code(const Program& program);
 /// Conflicting accesses are ordered, and each micro-batch reads its own tensors.
 void verify_order(const Program& program);

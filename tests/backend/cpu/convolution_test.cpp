@@ -68,9 +68,12 @@ void expect_float64_result(KernelRig& rig, const ConvProblem& problem) {
   std::vector<float> y(problem.y.size(), NAN);
   std::vector<float> dx(problem.dx.size(), NAN);
   std::vector<float> dw = problem.earlier_dw;
-  conv_forward(context, problem.shape, problem.x.data(), problem.w.data(), y.data());
-  conv_input_gradient(context, problem.shape, problem.dy.data(), problem.w.data(), dx.data());
-  conv_weight_gradient(context, problem.shape, problem.x.data(), problem.dy.data(), dw.data());
+  run(context, core::Convolution{problem.shape, core::PassKind::forward, problem.x.data(),
+                                 problem.w.data(), y.data()});
+  run(context, core::Convolution{problem.shape, core::PassKind::input_gradient, problem.dy.data(),
+                                 problem.w.data(), dx.data()});
+  run(context, core::Convolution{problem.shape, core::PassKind::weight_gradient, problem.x.data(),
+                                 problem.dy.data(), dw.data()});
   EXPECT_LT(test::relative_error(y, problem.y), 1e-6);
   EXPECT_LT(test::relative_error(dx, problem.dx), 1e-6);
   EXPECT_LT(test::relative_error(dw, problem.dw), 1e-6);

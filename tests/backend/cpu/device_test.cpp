@@ -74,7 +74,7 @@ TEST(CpuDevice, RefusesWhatItsKernelsCannotDo) {
   EXPECT_ERROR(device->create_ops(*stream, {Precision::fp32, workspace.first(1024)}),
                InvalidArgument, "workspace", "at least");
   const auto ops = device->create_ops(*stream, {Precision::fp32, workspace});
-  EXPECT_ERROR(ops->prepare_conv({{1, 3, 3, 1 << 30}, 1, {3, 3}}, core::ConvPass::forward),
+  EXPECT_ERROR(ops->prepare_conv({{1, 3, 3, 1 << 30}, 1, {3, 3}}, core::PassKind::forward),
                InvalidArgument, "BLAS", "narrower");
   EXPECT_ERROR(stream->capture([] {}), DeviceError, "graphs");
 }

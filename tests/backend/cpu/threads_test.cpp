@@ -73,18 +73,18 @@ TEST(CpuThreads, BatchNormAgreesToRounding) {
                                            .mean = out.make("mean", channels),
                                            .inverse_deviation = out.make("inverse", channels),
                                            .y = out.make("y", count)};
-      batch_norm_forward(context, forward);
-      batch_norm_backward(context, {.positions = positions,
-                                    .channels = channels,
-                                    .dy = {dy.data(), x.data()},
-                                    .x = x.data(),
-                                    .scale = scale.data(),
-                                    .shift = scale.data(),
-                                    .mean = forward.mean,
-                                    .inverse_deviation = forward.inverse_deviation,
-                                    .dx = out.make("dx", count),
-                                    .dscale = out.make("dscale", channels, 0),
-                                    .dshift = out.make("dshift", channels, 0)});
+      run(context, forward);
+      run(context, core::BatchNormBackward{.positions = positions,
+                                           .channels = channels,
+                                           .dy = {dy.data(), x.data()},
+                                           .x = x.data(),
+                                           .scale = scale.data(),
+                                           .shift = scale.data(),
+                                           .mean = forward.mean,
+                                           .inverse_deviation = forward.inverse_deviation,
+                                           .dx = out.make("dx", count),
+                                           .dscale = out.make("dscale", channels, 0),
+                                           .dshift = out.make("dshift", channels, 0)});
       out.tensors.erase("mean");  // Nearly zero, so its relative error says nothing.
     });
   }
@@ -96,15 +96,15 @@ TEST(CpuThreads, BatchNormSurvivesAnOutlierAmongItsSamples) {
   x[kPositions / 2] = 1e6F + 1;
   const float one = 1;
   const TensorMap outputs = expect_any_team_agrees(1e-6, [&](const Context& context, Outputs& out) {
-    batch_norm_forward(context, {.positions = kPositions,
-                                 .channels = 1,
-                                 .mode = core::Mode::recompute,
-                                 .x = x.data(),
-                                 .scale = &one,
-                                 .shift = &one,
-                                 .mean = out.make("mean", 1),
-                                 .inverse_deviation = out.make("inverse", 1),
-                                 .y = std::vector<float>(kPositions).data()});
+    run(context, core::BatchNormForward{.positions = kPositions,
+                                        .channels = 1,
+                                        .mode = Mode::recompute,
+                                        .x = x.data(),
+                                        .scale = &one,
+                                        .shift = &one,
+                                        .mean = out.make("mean", 1),
+                                        .inverse_deviation = out.make("inverse", 1),
+                                        .y = std::vector<float>(kPositions).data()});
   });
   const double deviation = 1e6 * std::sqrt(kPositions - 1.0) / kPositions;
   EXPECT_NEAR(outputs.at("inverse").values<float>()[0] * deviation, 1, 1e-6);
@@ -118,17 +118,17 @@ TEST(CpuThreads, KernelsWithoutSharedSumsAgreeExactly) {
   const core::RandomKey key{5, 6};
   std::vector<std::uint8_t> bytes(count);
   expect_any_team_agrees(0, [&](const Context& context, Outputs& out) {
-    max_pool_forward(context, pool, x.data(), out.make("max", pooled), bytes.data());
-    max_pool_backward(context, pool, {x.data()}, bytes.data(), out.make("dmax", count));
-    average_pool_forward(context, pool, x.data(), out.make("average", pooled));
-    average_pool_backward(context, pool, {x.data()}, out.make("daverage", count));
-    upsample_forward(context, {pool.input, 2, 2}, x.data(), out.make("up", 4 * count));
-    upsample_backward(context, {pool.input, 2, 2}, x.data(), out.make("dup", count));
-    transpose(context, 3, count / 3 / 23, 23, x.data(), out.make("transpose", count));
-    add(context, count, {x.data(), x.data() + count}, true, out.make("add", count));
-    add_bias(context, count / 23, 23, x.data(), out.make("bias", count, 1));
-    dropout_forward(context,
-                    {3, count / 3, 0.5F, 1, &key, x.data(), out.make("drop", count), bytes.data()});
+    run(context, core::MaxPoolForward{pool, x.data(), out.make("max", pooled), bytes.data()});
+    run(context, core::MaxPoolBackward{pool, {x.data()}, bytes.data(), out.make("dmax", count)});
+    run(context, core::AveragePoolForward{pool, x.data(), out.make("average", pooled)});
+    run(context, core::AveragePoolBackward{pool, {x.data()}, out.make("daverage", count)});
+    run(context, core::UpsampleForward{{pool.input, 2, 2}, x.data(), out.make("up", 4 * count)});
+    run(context, core::UpsampleBackward{{pool.input, 2, 2}, x.data(), out.make("dup", count)});
+    run(context, core::Transpose{3, count / 3 / 23, 23, x.data(), out.make("transpose", count)});
+    run(context, core::Add{count, {x.data(), x.data() + count}, true, out.make("add", count)});
+    run(context, core::AddBias{count / 23, 23, x.data(), out.make("bias", count, 1)});
+    run(context, core::DropoutForward{3, count / 3, 0.5F, 1, &key, x.data(),
+                                      out.make("drop", count), bytes.data()});
   });
 }
 

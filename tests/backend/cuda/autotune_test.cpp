@@ -22,7 +22,7 @@ class Autotune : public Simulated {
     Bench bench(*gpus[0], {.precision = precision, .autotune = true, .autotune_cache = path},
                 workspace_bytes);
     const std::int64_t before = simgpu::counters().graph_launches;
-    bench.ops().prepare_conv(shape, core::ConvPass::forward);
+    bench.ops().prepare_conv(shape, core::PassKind::forward);
     return simgpu::counters().graph_launches - before;
   }
 
@@ -61,10 +61,11 @@ TEST_F(Autotune, ATunedEngineComputesTheConvolution) {
   const Gpus gpus = open_gpus({0});
   Bench bench(*gpus[0], {.autotune = true});
   const core::ConvShape shape{{1, 3, 3, 8}, 2, {3, 3, 1, 1, 0, 0}};
-  bench.ops().prepare_conv(shape, core::ConvPass::forward);
+  bench.ops().prepare_conv(shape, core::PassKind::forward);
   float* y = bench.zeros(2);
-  bench.ops().conv_forward(shape, bench.upload(std::vector(72, 2.0F)),
-                           bench.upload(std::vector(144, 0.25F)), y);
+  bench.ops().run(core::Convolution{shape, core::PassKind::forward,
+                                    bench.upload(std::vector(72, 2.0F)),
+                                    bench.upload(std::vector(144, 0.25F)), y});
   EXPECT_THAT(bench.download(y, 2), ElementsAre(36, 36));
 }
 
@@ -123,7 +124,7 @@ TEST_F(Autotune, WithoutMemoryToTimeInItCachesNothing) {
   const Gpus gpus = open_gpus({0});
   Bench bench(*gpus[0], {.autotune = true, .autotune_cache = path});
   simgpu::fail_allocation(1);
-  EXPECT_ERROR(bench.ops().prepare_conv(kSmallConv, core::ConvPass::forward), OutOfMemory);
+  EXPECT_ERROR(bench.ops().prepare_conv(kSmallConv, core::PassKind::forward), OutOfMemory);
   EXPECT_FALSE(std::filesystem::exists(path));
 }
 

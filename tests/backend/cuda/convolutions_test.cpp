@@ -9,7 +9,7 @@
 namespace millrace::cuda {
 namespace {
 
-using core::ConvPass;
+using core::PassKind;
 
 std::int64_t convolutions_since(simgpu::OperationId first) {
   const std::vector<simgpu::Operation> operations = simgpu::operations(first);
@@ -32,7 +32,7 @@ using ConvolutionPieces = Simulated;
 TEST_F(ConvolutionPieces, TheTf32StemKeepsItsTensorCoresAtBatch256) {
   const Gpus gpus = open_gpus({0});
   ConvPlans& plans = CudaDevice::of(*gpus[0]).conv_plans();
-  for (const ConvPass pass : {ConvPass::forward, ConvPass::weight_gradient}) {
+  for (const PassKind pass : {PassKind::forward, PassKind::weight_gradient}) {
     ConvProblem problem{
         {{256, 224, 224, 8}, 64, {7, 7, 2, 2, 3, 3}}, pass, Precision::tf32, 256 << 20};
     problem.shape.input.rows = plans.rows_at_once(problem);
@@ -47,18 +47,18 @@ TEST_F(ConvolutionPieces, RowsStayTogetherIfTheyFitOrWouldNotFillTheGpu) {
   const Gpus gpus = open_gpus({0});
   ConvPlans& plans = CudaDevice::of(*gpus[0]).conv_plans();
   const core::ConvShape stem{{256, 224, 224, 8}, 64, {7, 7, 2, 2, 3, 3}};
-  EXPECT_EQ(plans.rows_at_once({stem, ConvPass::weight_gradient, Precision::bf16, 256 << 20}), 256);
-  EXPECT_EQ(plans.rows_at_once({stem, ConvPass::weight_gradient, Precision::tf32, 1 << 20}), 256);
+  EXPECT_EQ(plans.rows_at_once({stem, PassKind::weight_gradient, Precision::bf16, 256 << 20}), 256);
+  EXPECT_EQ(plans.rows_at_once({stem, PassKind::weight_gradient, Precision::tf32, 1 << 20}), 256);
   const core::ConvShape last{{256, 7, 7, 512}, 2048, {}};
-  EXPECT_EQ(plans.rows_at_once({last, ConvPass::forward, Precision::fp32, 64 << 20}), 256);
+  EXPECT_EQ(plans.rows_at_once({last, PassKind::forward, Precision::fp32, 64 << 20}), 256);
 }
 
 TEST_F(ConvolutionPieces, UnevenPiecesCoverEveryRowOnce) {
   const Gpus gpus = open_gpus({0});
   Bench bench(*gpus[0], {Precision::tf32}, 4 << 20);
   const core::ConvShape shape{{20, 64, 64, 4}, 16, {3, 3, 1, 1, 1, 1}};
-  bench.ops().prepare_conv(shape, ConvPass::input_gradient);
-  bench.ops().prepare_conv(shape, ConvPass::weight_gradient);
+  bench.ops().prepare_conv(shape, PassKind::input_gradient);
+  bench.ops().prepare_conv(shape, PassKind::weight_gradient);
   const float* dy = bench.upload(numbered_rows(shape.output()));
   const float* x = bench.upload(numbered_rows(shape.input));
   const float* w = bench.upload(std::vector(shape.weight_elements(), 1.0F));
@@ -66,7 +66,7 @@ TEST_F(ConvolutionPieces, UnevenPiecesCoverEveryRowOnce) {
   float* dw = bench.zeros(shape.weight_elements());
 
   simgpu::OperationId first = simgpu::next_operation();
-  bench.ops().conv_input_gradient(shape, dy, w, dx);
+  bench.ops().run(core::Convolution{shape, core::PassKind::input_gradient, dy, w, dx});
   EXPECT_GT(convolutions_since(first), 1);
   const std::vector<float> input_gradient = bench.download(dx, shape.input.elements());
   for (std::int64_t row = 0; row < 20; ++row) {
@@ -76,7 +76,7 @@ TEST_F(ConvolutionPieces, UnevenPiecesCoverEveryRowOnce) {
   }
 
   first = simgpu::next_operation();
-  bench.ops().conv_weight_gradient(shape, x, dy, dw);
+  bench.ops().run(core::Convolution{shape, core::PassKind::weight_gradient, x, dy, dw});
   EXPECT_GT(convolutions_since(first), 1);
   // The window's centre meets every pixel, and the squares of 1 to 20 add up to 2870.
   EXPECT_EQ(bench.download(dw, shape.weight_elements())[4 * 4], 64 * 64 * 2870);
@@ -88,8 +88,9 @@ class FailingEngines : public Simulated {
 
   static std::vector<float> convolve(Bench& bench) {
     float* y = bench.zeros(2);
-    bench.ops().conv_forward(kShape, bench.upload(std::vector(72, 2.0F)),
-                             bench.upload(std::vector(144, 0.25F)), y);
+    bench.ops().run(core::Convolution{kShape, core::PassKind::forward,
+                                      bench.upload(std::vector(72, 2.0F)),
+                                      bench.upload(std::vector(144, 0.25F)), y});
     return bench.download(y, 2);
   }
 };
@@ -99,7 +100,7 @@ TEST_F(FailingEngines, OneThatFailsToLoadIsPassedOverWithAWarning) {
   Bench bench(*gpus[0], {Precision::tf32});
   // Three tensors, the window, the operation, the graph and the heuristics come before a plan.
   simgpu::fail_call(8, "cudnnBackendFinalize");
-  bench.ops().prepare_conv(kShape, ConvPass::forward);
+  bench.ops().prepare_conv(kShape, PassKind::forward);
   EXPECT_THAT(warnings, testing::ElementsAre(testing::HasSubstr("passed over")));
   EXPECT_THAT(convolve(bench), testing::ElementsAre(36, 36));
 }
@@ -108,11 +109,11 @@ TEST_F(FailingEngines, OneThatFailsToExecuteIsPassedOverAtTheStart) {
   const Gpus gpus = open_gpus({0});
   Bench bench(*gpus[0], {Precision::tf32});
   simgpu::refuse_convolutions(3);
-  bench.ops().prepare_conv(kShape, ConvPass::forward);
+  bench.ops().prepare_conv(kShape, PassKind::forward);
   EXPECT_THAT(warnings, testing::ElementsAre(testing::HasSubstr("passed over")));
   EXPECT_THAT(convolve(bench), testing::ElementsAre(36, 36));
   simgpu::refuse_convolutions(1000);
-  EXPECT_ERROR(bench.ops().prepare_conv(kShape, ConvPass::input_gradient), DeviceError, "cuda:0",
+  EXPECT_ERROR(bench.ops().prepare_conv(kShape, PassKind::input_gradient), DeviceError, "cuda:0",
                "no engine works", "1x3x3x8");
 }
 
@@ -123,7 +124,7 @@ TEST_F(FailingEngines, OneThatIsWrongNeverReachesTheModel) {
     Bench bench(*gpus[0], {.precision = Precision::tf32, .autotune = autotune});
     simgpu::spoil_engines(1);
     warnings.clear();
-    bench.ops().prepare_conv(kShape, ConvPass::forward);
+    bench.ops().prepare_conv(kShape, PassKind::forward);
     EXPECT_THAT(warnings, testing::ElementsAre(testing::HasSubstr("gives a wrong result")));
     EXPECT_THAT(convolve(bench), testing::ElementsAre(36, 36));
   }
@@ -135,7 +136,7 @@ TEST_F(FailingEngines, TheCheckPassesRightResultsAndFindsOneWrongElementAtAnySha
   for (int trial = 0; trial < 30; ++trial) {
     const core::Window window{upto(4), upto(4), upto(3), upto(3), upto(2) - 1, upto(2) - 1};
     const core::ConvShape shape{{upto(5), 3 + upto(9), 3 + upto(9), upto(40)}, upto(40), window};
-    const auto pass = static_cast<ConvPass>(trial % 3);
+    const auto pass = static_cast<PassKind>(trial % 3);
     const auto precision = static_cast<Precision>(trial / 3 % 3);
     SCOPED_TRACE(name_of({shape, pass, precision}));
     const auto prepare = [&](std::int64_t spoiled) {

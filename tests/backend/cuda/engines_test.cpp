@@ -6,18 +6,18 @@
 #include "backend/cuda/engine_chooser.hpp"
 #include "backend/cuda/simulated.hpp"
 #include "check/selftest/cases.hpp"
-#include "check/selftest/rig.hpp"
+#include "check/selftest/runner.hpp"
 
 namespace millrace::cuda {
 namespace {
 
-using core::ConvPass;
+using core::PassKind;
 using testing::Contains;
 using testing::Not;
 
 constexpr std::int64_t kAmpleWorkspace = 256 << 20;
-constexpr ConvPass kPasses[] = {ConvPass::forward, ConvPass::input_gradient,
-                                ConvPass::weight_gradient};
+constexpr PassKind kPasses[] = {PassKind::forward, PassKind::input_gradient,
+                                PassKind::weight_gradient};
 
 /// The distinct convolutions of torchvision's ResNet-18 and ResNet-50 at 224 px, the stem first.
 std::vector<core::ConvShape> resnet_convolutions(std::int64_t rows, std::int64_t stem_channels) {
@@ -73,7 +73,7 @@ TEST_P(ResNetEngines, ExistForEveryPassAndAreDeterministic) {
   for (const Precision precision : gpus[0]->info().precisions) {
     for (const std::int64_t rows : {1, 8, 32, 256}) {
       for (const auto& shape : resnet_convolutions(rows, stored_channels(3, precision))) {
-        for (const ConvPass pass : kPasses) {
+        for (const PassKind pass : kPasses) {
           const ConvProblem problem{shape, pass, precision, kAmpleWorkspace};
           const Engine engine = chooser.candidates(problem, 1).at(0);
           expect_fit(engine, problem);
@@ -92,13 +92,13 @@ TEST_P(ResNetEngines, AndThoseOfTheSmallCnnAreAllRunByTheSelfTest) {
   const EngineChooser chooser(CudaDevice::of(*gpus[0]).context());
   const auto number_in = [](const std::string& name) { return name.substr(0, name.find(' ')); };
   for (const Precision precision : gpus[0]->info().precisions) {
-    checks::Rig rig(*gpus[0], precision);
-    std::set<std::pair<ConvPass, std::string>> tested;
-    for (const checks::Primitive& primitive : checks::primitives()) {
+    checks::Runner runner(*gpus[0], precision);
+    std::set<std::pair<PassKind, std::string>> tested;
+    for (const checks::PrimitiveCases& primitive : checks::primitives()) {
       for (const checks::Case& entry : primitive.cases) {
         if (const auto* conv = std::get_if<checks::ConvCase>(&entry); conv && conv->every_engine) {
-          rig.ops().prepare_conv(conv->shape, conv->pass);
-          while (const auto engine = rig.ops().next_conv_engine(conv->shape, conv->pass)) {
+          runner.ops().prepare_conv(conv->shape, conv->pass);
+          while (const auto engine = runner.ops().next_conv_engine(conv->shape, conv->pass)) {
             tested.emplace(conv->pass, number_in(engine->name));
           }
         }
@@ -110,10 +110,10 @@ TEST_P(ResNetEngines, AndThoseOfTheSmallCnnAreAllRunByTheSelfTest) {
       shapes.push_back({{rows, 28, 28, stored_channels(1, precision)}, 16, kSmallConv.window});
       shapes.push_back({{rows, 14, 14, 16}, 32, kSmallConv.window});
       for (const core::ConvShape& shape : shapes) {
-        for (const ConvPass pass : kPasses) {
+        for (const PassKind pass : kPasses) {
           const ConvProblem problem{shape, pass, precision, kAmpleWorkspace};
           const std::string used = number_in(chooser.candidates(problem, 1).at(0).name());
-          const bool of_images = pass == ConvPass::input_gradient && shape.input.channels <= 8;
+          const bool of_images = pass == PassKind::input_gradient && shape.input.channels <= 8;
           EXPECT_TRUE(of_images || tested.contains({pass, used}))
               << used << ": " << name_of(problem);
         }
@@ -136,7 +136,7 @@ TEST_F(Engines, T4RefusesBf16AndTf32) {
   EXPECT_ERROR(Bench(*gpus[0], {Precision::tf32}), InvalidArgument, "T4", "tf32", "use fp32");
   const EngineChooser chooser(CudaDevice::of(*gpus[0]).context());
   EXPECT_ERROR(
-      chooser.candidates({kSmallConv, ConvPass::forward, Precision::bf16, kAmpleWorkspace}, 1),
+      chooser.candidates({kSmallConv, PassKind::forward, Precision::bf16, kAmpleWorkspace}, 1),
       InvalidArgument, "bf16 forward pass", "precision");
 }
 
@@ -144,7 +144,7 @@ TEST_F(Engines, FastPrecisionsGetTensorCores) {
   const Gpus gpus = open_gpus({0});
   const EngineChooser chooser(CudaDevice::of(*gpus[0]).context());
   for (const Precision precision : {Precision::tf32, Precision::bf16}) {
-    for (const ConvPass pass : kPasses) {
+    for (const PassKind pass : kPasses) {
       const ConvProblem problem{resnet_convolutions(32, 8).at(1), pass, precision, kAmpleWorkspace};
       EXPECT_THAT(chooser.candidates(problem, 1).at(0).notes,
                   Contains(CUDNN_NUMERICAL_NOTE_TENSOR_CORE))
@@ -159,7 +159,7 @@ TEST_F(Engines, ATightWorkspaceGivesASmallerEngineThenTheFallbackListThenAnError
   int smaller = 0;
   int fallen_back = 0;
   for (const auto& shape : resnet_convolutions(32, 3)) {
-    for (const ConvPass pass : kPasses) {
+    for (const PassKind pass : kPasses) {
       ConvProblem problem{shape, pass, Precision::bf16, kAmpleWorkspace};
       smaller += chooser.candidates(problem, 1).at(0).workspace_bytes > 0 ? 1 : 0;
       problem.workspace_bytes = 0;
@@ -171,7 +171,7 @@ TEST_F(Engines, ATightWorkspaceGivesASmallerEngineThenTheFallbackListThenAnError
   EXPECT_GT(fallen_back, 0);
   EXPECT_GT(smaller, fallen_back);
   // Each of those has an engine that needs no workspace, so only this cap excludes them all.
-  EXPECT_ERROR(chooser.candidates({kSmallConv, ConvPass::forward, Precision::fp32, -1}, 1),
+  EXPECT_ERROR(chooser.candidates({kSmallConv, PassKind::forward, Precision::fp32, -1}, 1),
                InvalidArgument, "2x6x6x8", "raise the workspace");
 }
 
@@ -180,14 +180,15 @@ TEST_F(Engines, ImpossibleConvolutionsAreRefused) {
   Bench bench(*gpus[0], {});
   core::Ops& ops = bench.ops();
   const core::Window window = kSmallConv.window;
-  EXPECT_ERROR(ops.prepare_conv({{1024, 256, 256, 32}, 8, window}, ConvPass::forward),
+  EXPECT_ERROR(ops.prepare_conv({{1024, 256, 256, 32}, 8, window}, PassKind::forward),
                InvalidArgument, "2147483648 elements", "too large for cuDNN", "micro-batches");
-  EXPECT_ERROR(ops.prepare_conv({{1, 4, 4, 512}, 512, window}, ConvPass::weight_gradient),
+  EXPECT_ERROR(ops.prepare_conv({{1, 4, 4, 512}, 512, window}, PassKind::weight_gradient),
                InvalidArgument, "9.0 MiB", "raise the workspace");
-  EXPECT_ERROR(ops.prepare_conv({{0, 4, 4, 8}, 8, window}, ConvPass::forward), InvalidArgument,
+  EXPECT_ERROR(ops.prepare_conv({{0, 4, 4, 8}, 8, window}, PassKind::forward), InvalidArgument,
                "cuDNN refuses", "0x4x4x8");
-  EXPECT_ERROR(ops.conv_forward(kSmallConv, nullptr, nullptr, nullptr), InvalidArgument,
-               "prepare_conv");
+  EXPECT_ERROR(
+      ops.run(core::Convolution{kSmallConv, core::PassKind::forward, nullptr, nullptr, nullptr}),
+      InvalidArgument, "prepare_conv");
 }
 
 TEST_F(Engines, EqualShapesShareAPlanWithinADevice) {
@@ -195,11 +196,11 @@ TEST_F(Engines, EqualShapesShareAPlanWithinADevice) {
   Bench first(*gpus[0], {});
   Bench second(*gpus[1], {});
   Bench elsewhere(*gpus[2], {});
-  first.ops().prepare_conv(kSmallConv, ConvPass::forward);
+  first.ops().prepare_conv(kSmallConv, PassKind::forward);
   const std::int64_t plans = simgpu::counters(0).convolution_plans;
-  first.ops().prepare_conv(kSmallConv, ConvPass::forward);
-  second.ops().prepare_conv(kSmallConv, ConvPass::forward);
-  elsewhere.ops().prepare_conv(kSmallConv, ConvPass::forward);
+  first.ops().prepare_conv(kSmallConv, PassKind::forward);
+  second.ops().prepare_conv(kSmallConv, PassKind::forward);
+  elsewhere.ops().prepare_conv(kSmallConv, PassKind::forward);
   EXPECT_GT(plans, 0);
   EXPECT_EQ(simgpu::counters(0).convolution_plans, plans);
   EXPECT_EQ(simgpu::counters(1).convolution_plans, plans);

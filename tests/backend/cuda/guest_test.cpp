@@ -19,12 +19,12 @@ void use_everything(core::Device& first, core::Device& second,
   Bench there(second, {});
   between();
   const core::ConvShape shape{{1, 1, 1, 4}, 4, {}};
-  here.ops().prepare_conv(shape, core::ConvPass::weight_gradient);
+  here.ops().prepare_conv(shape, core::PassKind::weight_gradient);
   float* x = here.upload(std::vector{1.0F, 2.0F, 3.0F, 4.0F});
   float* dw = here.zeros(16);
   const auto graph = here.stream().capture([&] {
-    here.ops().conv_weight_gradient(shape, x, x, dw);
-    here.ops().linear_weight_gradient({1, 4, 4}, x, x, dw);
+    here.ops().run(core::Convolution{shape, core::PassKind::weight_gradient, x, x, dw});
+    here.ops().run(core::Linear{{1, 4, 4}, core::PassKind::weight_gradient, x, x, dw});
   });
   between();
   here.stream().launch(*graph);
@@ -98,7 +98,7 @@ TEST_F(Guest, AFaultInAKernelSurfacesAtTheNextWait) {
   const Gpus gpus = open_gpus({1});
   Bench bench(*gpus[0], {});
   simgpu::fail_kernel(1);
-  bench.ops().add(4, {bench.zeros(4)}, false, bench.zeros(4));
+  bench.ops().run(core::Add{4, {bench.zeros(4)}, false, bench.zeros(4)});
   EXPECT_ERROR(bench.stream().synchronize(), DeviceError, "cuda:1", "IllegalAddress", "restart");
 }
 
@@ -107,7 +107,7 @@ TEST_F(Guest, AFailedCaptureLeavesTheStreamUsable) {
   Bench bench(*gpus[0], {});
   float* x = bench.upload(std::vector{-1.0F, 2.0F});
   float* y = bench.zeros(2);
-  const auto rectify = [&] { bench.ops().add(2, {x}, true, y); };
+  const auto rectify = [&] { bench.ops().run(core::Add{2, {x}, true, y}); };
   const auto interrupted = [&] {
     rectify();
     throw std::logic_error("from a layer");
@@ -129,7 +129,7 @@ TEST_F(Guest, AnotherThreadMayAllocateDuringACapture) {
   const auto graph = bench.stream().capture([&] {
     std::jthread loader([&] { EXPECT_NO_THROW(batch = gpus[0]->allocate_pinned(64)); });
     loader.join();
-    bench.ops().add(2, {x}, true, y);
+    bench.ops().run(core::Add{2, {x}, true, y});
   });
   bench.stream().launch(*graph);
   EXPECT_THAT(bench.download(y, 2), ElementsAre(0, 2));
@@ -183,8 +183,10 @@ TEST_F(Guest, RequestsBeyondTheHardwareAreRefused) {
   EXPECT_EQ(cudaGetLastError(), cudaSuccess);
   EXPECT_ERROR(Bench(*gpus[0], {}, 1 << 20), InvalidArgument, "workspace", "4.0 MiB");
   Bench bench(*gpus[0], {});
-  EXPECT_ERROR(bench.ops().linear_forward({1, std::int64_t{1} << 31, 1}, nullptr, nullptr, nullptr),
-               InvalidArgument, "too large for cuBLAS");
+  EXPECT_ERROR(
+      bench.ops().run(core::Linear{
+          {1, std::int64_t{1} << 31, 1}, core::PassKind::forward, nullptr, nullptr, nullptr}),
+      InvalidArgument, "too large for cuBLAS");
 }
 
 }  // namespace

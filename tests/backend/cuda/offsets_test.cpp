@@ -43,68 +43,68 @@ class HugeTensors : public Simulated {
 
 TEST_F(HugeTensors, NormsAndBiasesReachTheirEnds) {
   expect_whole_reach("batch_norm_forward", [](Bench& bench, void* x, void* residual, void* y) {
-    bench.ops().batch_norm_forward({kImages.pixels(), 64, core::Mode::train, true, 0.1F, 1e-5F, x,
-                                    residual, bench.zeros(64), bench.zeros(64), bench.zeros(64),
-                                    bench.zeros(64), bench.zeros(64), bench.zeros(64), y});
+    bench.ops().run(core::BatchNormForward{
+        kImages.pixels(), 64, Mode::train, true, 0.1F, 1e-5F, x, residual, bench.zeros(64),
+        bench.zeros(64), bench.zeros(64), bench.zeros(64), bench.zeros(64), bench.zeros(64), y});
   });
   expect_whole_reach("batch_norm_backward", [](Bench& bench, void* x, void* dy, void* dx) {
-    bench.ops().batch_norm_backward({kImages.pixels(),
-                                     64,
-                                     true,
-                                     {dy},
-                                     x,
-                                     nullptr,
-                                     bench.zeros(64),
-                                     bench.zeros(64),
-                                     bench.zeros(64),
-                                     bench.zeros(64),
-                                     dx,
-                                     nullptr,
-                                     bench.zeros(64),
-                                     bench.zeros(64)});
+    bench.ops().run(core::BatchNormBackward{kImages.pixels(),
+                                            64,
+                                            true,
+                                            {dy},
+                                            x,
+                                            nullptr,
+                                            bench.zeros(64),
+                                            bench.zeros(64),
+                                            bench.zeros(64),
+                                            bench.zeros(64),
+                                            dx,
+                                            nullptr,
+                                            bench.zeros(64),
+                                            bench.zeros(64)});
   });
   expect_whole_reach("biases", [](Bench& bench, void* y, void* dy, void* /*unused*/) {
-    bench.ops().add_bias(kImages.pixels(), 64, bench.zeros(64), y);
-    bench.ops().bias_gradient(kImages.pixels(), 64, dy, bench.zeros(64));
+    bench.ops().run(core::AddBias{kImages.pixels(), 64, bench.zeros(64), y});
+    bench.ops().run(core::BiasGradient{kImages.pixels(), 64, dy, bench.zeros(64)});
   });
 }
 
 TEST_F(HugeTensors, ElementwiseKernelsReachTheirEnds) {
   expect_whole_reach("sums", [](Bench& bench, void* a, void* b, void* c) {
-    bench.ops().add(kElements, {a, b}, true, c);
-    bench.ops().relu_backward(kElements, {a}, b, c);
+    bench.ops().run(core::Add{kElements, {a, b}, true, c});
+    bench.ops().run(core::ReluBackward{kElements, {a}, b, c});
   });
   expect_whole_reach("dropout", [](Bench& bench, void* x, void* y, void* /*unused*/) {
     auto* mask = bench.zeros<std::uint8_t>(kElements);
-    bench.ops().dropout_forward(
-        {kImages.pixels(), 64, 0.5F, 0, bench.zeros<core::RandomKey>(1), x, y, mask});
-    bench.ops().dropout_backward(kElements, 0.5F, x, mask, y);
+    bench.ops().run(core::DropoutForward{kImages.pixels(), 64, 0.5F, 0,
+                                         bench.zeros<core::RandomKey>(1), x, y, mask});
+    bench.ops().run(core::DropoutBackward{kElements, 0.5F, x, mask, y});
   });
-  expect_whole_reach("convert_input",
-                     [](Bench& bench, void* y, void* /*unused*/, void* /*unused*/) {
-                       bench.ops().convert_input({.positions = kElements / 8,
-                                                  .channels = 1,
-                                                  .padded_channels = 8,
-                                                  .dtype = DType::uint8,
-                                                  .x = bench.zeros<std::uint8_t>(kElements / 8),
-                                                  .y = y});
-                     });
+  expect_whole_reach(
+      "convert_input", [](Bench& bench, void* y, void* /*unused*/, void* /*unused*/) {
+        bench.ops().run(core::InputConversion{.positions = kElements / 8,
+                                              .channels = 1,
+                                              .padded_channels = 8,
+                                              .dtype = DType::uint8,
+                                              .x = bench.zeros<std::uint8_t>(kElements / 8),
+                                              .y = y});
+      });
 }
 
 TEST_F(HugeTensors, KernelsThatMovePixelsReachTheirEnds) {
   expect_whole_reach("pooling", [](Bench& bench, void* x, void* y, void* /*unused*/) {
     const core::PoolShape shape{kImages, {}};
     auto* winners = bench.zeros<std::uint8_t>(kElements);
-    bench.ops().max_pool_forward(shape, x, y, winners);
-    bench.ops().max_pool_backward(shape, {y}, winners, x);
-    bench.ops().average_pool_forward(shape, x, y);
-    bench.ops().average_pool_backward(shape, {y}, x);
+    bench.ops().run(core::MaxPoolForward{shape, x, y, winners});
+    bench.ops().run(core::MaxPoolBackward{shape, {y}, winners, x});
+    bench.ops().run(core::AveragePoolForward{shape, x, y});
+    bench.ops().run(core::AveragePoolBackward{shape, {y}, x});
   });
   expect_whole_reach("copies", [](Bench& bench, void* x, void* y, void* /*unused*/) {
-    bench.ops().upsample_forward({kImages}, x, y);
-    bench.ops().upsample_backward({kImages}, y, x);
-    bench.ops().copy_columns({kImages.pixels(), 64, x, 64, 0, y, 64, 0});
-    bench.ops().transpose(kElements / 1024, 32, 32, x, y);
+    bench.ops().run(core::UpsampleForward{{kImages}, x, y});
+    bench.ops().run(core::UpsampleBackward{{kImages}, y, x});
+    bench.ops().run(core::ColumnCopy{kImages.pixels(), 64, x, 64, 0, y, 64, 0});
+    bench.ops().run(core::Transpose{kElements / 1024, 32, 32, x, y});
   });
 }
 

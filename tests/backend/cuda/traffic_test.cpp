@@ -74,11 +74,11 @@ TEST_P(Traffic, BatchNormReadsItsInputTwiceGoingForward) {
                               .mean = per_channel(),
                               .inverse_deviation = per_channel(),
                               .y = tensor()};
-  const auto forward = [&](core::Ops& ops) { ops.batch_norm_forward(args); };
+  const auto forward = [&](core::Ops& ops) { ops.run(args); };
   expect_passes(2, 1, forward);
   args.residual = tensor();
   expect_passes(3, 1, forward);
-  args.mode = core::Mode::evaluate;
+  args.mode = Mode::evaluate;
   expect_passes(2, 1, forward);
 }
 
@@ -95,7 +95,7 @@ TEST_P(Traffic, BatchNormReadsEachOperandAtMostTwiceGoingBackward) {
                                .dx = tensor(),
                                .dscale = per_channel(),
                                .dshift = per_channel()};
-  const auto backward = [&](core::Ops& ops) { ops.batch_norm_backward(args); };
+  const auto backward = [&](core::Ops& ops) { ops.run(args); };
   expect_passes(4, 1, backward);
   args.dy.second = tensor();
   args.y = tensor();
@@ -106,12 +106,18 @@ TEST_P(Traffic, BatchNormReadsEachOperandAtMostTwiceGoingBackward) {
 TEST_P(Traffic, StreamingKernelsTouchEachOperandOnce) {
   const core::Terms terms{tensor(), tensor()};
   void* y = tensor();
-  expect_passes(2, 1, [&](core::Ops& ops) { ops.add(shape.elements(), terms, true, y); });
+  expect_passes(2, 1, [&](core::Ops& ops) {
+    ops.run(core::Add{shape.elements(), terms, true, y});
+  });
   const core::PoolShape global{
       shape, {static_cast<int>(shape.height), static_cast<int>(shape.width), 1, 1, 0, 0}};
   if (shape.channels > 64) {
-    expect_passes(1, 0, [&](core::Ops& ops) { ops.average_pool_forward(global, terms.first, y); });
-    expect_passes(0, 1, [&](core::Ops& ops) { ops.average_pool_backward(global, terms, y); });
+    expect_passes(1, 0, [&](core::Ops& ops) {
+      ops.run(core::AveragePoolForward{global, terms.first, y});
+    });
+    expect_passes(0, 1, [&](core::Ops& ops) {
+      ops.run(core::AveragePoolBackward{global, terms, y});
+    });
   }
 }
 
@@ -132,7 +138,7 @@ TEST_F(LargeShapes, BatchNormTakesMoreChannelsThanOneLaunchCovers) {
   x.back() = kFive;
   const core::BatchNormForward args{.positions = 2,
                                     .channels = kChannels,
-                                    .mode = core::Mode::recompute,
+                                    .mode = Mode::recompute,
                                     .epsilon = 12,
                                     .x = bench.upload(x),
                                     .scale = bench.zeros(kChannels),
@@ -140,7 +146,7 @@ TEST_F(LargeShapes, BatchNormTakesMoreChannelsThanOneLaunchCovers) {
                                     .mean = bench.zeros(kChannels),
                                     .inverse_deviation = bench.zeros(kChannels),
                                     .y = bench.zeros(kChannels)};
-  bench.ops().batch_norm_forward(args);
+  bench.ops().run(args);
   EXPECT_THAT(bench.download(args.mean + kChannels - 2, 2), ElementsAre(1, 3));
   EXPECT_THAT(bench.download(args.inverse_deviation + kChannels - 1, 1), ElementsAre(0.25F));
 }
@@ -151,14 +157,14 @@ TEST_F(LargeShapes, ALossTakesMoreRowsThanAGridHolds) {
   Bench bench(*gpus[0], {}, core::kMinimumWorkspace);
   std::vector<float> targets(kRows, 1.0F);
   targets.back() = 3;
-  const core::LossPass args{.rows = kRows,
-                            .positions = 1,
-                            .outputs = 1,
-                            .prediction = bench.zeros(kRows),
-                            .targets = bench.upload(targets),
-                            .scores = bench.zeros<core::RowScore>(kRows)};
-  bench.ops().mse(args);
-  const std::vector<core::RowScore> scores = bench.download(args.scores, kRows);
+  const core::LossOperands args{.rows = kRows,
+                                .positions = 1,
+                                .outputs = 1,
+                                .prediction = bench.zeros(kRows),
+                                .targets = bench.upload(targets),
+                                .scores = bench.zeros<RowScore>(kRows)};
+  bench.ops().run(core::MeanSquaredError{args});
+  const std::vector<RowScore> scores = bench.download(args.scores, kRows);
   EXPECT_EQ(scores.front().loss, 1);
   EXPECT_EQ(scores.back().loss, 9);
 }

@@ -1,8 +1,8 @@
-#include "nn/custom.hpp"
+#include "nn/layers/custom.hpp"
 
 #include <cmath>
 
-#include "core/device.hpp"
+#include "nn/layers/layers.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
@@ -32,13 +32,9 @@ void Layer::weight_gradient(const LayerPass& /*pass*/) const {
   support::fail("it has parameters but no such pass; override it, or set fused_gradients");
 }
 
-}  // namespace millrace
-
-namespace millrace::nn {
+namespace nn {
 namespace {
 
-static_assert(sizeof(RowScore) == sizeof(core::RowScore) &&
-              offsetof(RowScore, correct) == offsetof(core::RowScore, correct));
 static_assert(offsetof(core::RandomKey, first_row) == sizeof(std::uint64_t));
 
 /// What an operand is in every pass.
@@ -76,12 +72,11 @@ class Custom : public Layer {
       : name_(std::move(name)), workspace_{"workspace", workspace.value_or(Storage{{0}})} {}
 
   [[nodiscard]] PassContext context_of(const Pass& pass) const {
-    constexpr std::array kModes{Mode::train, Mode::recompute, Mode::evaluate};
     const bool has_workspace = signature().workspace.bytes(1) > 0;
     return {static_cast<CUstream_st*>(pass.stream->native_handle()),
             pass.device->gpu,
             pass.precision,
-            kModes[static_cast<std::size_t>(pass.mode)],
+            pass.mode,
             pass.rows,
             workspace_.at(has_workspace ? pass.workspace : nullptr, pass)};
   }
@@ -238,4 +233,20 @@ LayerPointer make_custom_loss(const std::string& name, std::shared_ptr<const mil
                                       weight);
 }
 
-}  // namespace millrace::nn
+}  // namespace nn
+
+Value Model::layer(const std::string& name, std::shared_ptr<const Layer> layer,
+                   const std::vector<Value>& inputs) {
+  return nn::append_layer(*network_, name, inputs, [&](const std::vector<Shape>& shapes) {
+    return nn::make_custom_layer(name, std::move(layer), shapes, nn::next_random_id(*network_));
+  });
+}
+
+void Model::loss(std::shared_ptr<const Loss> loss, Value prediction, Value target, float weight) {
+  nn::append_loss(*network_, nn::LossKind::custom, prediction, target, weight,
+                  [&](const std::string& name, const Shape& shape, const Field& field) {
+                    return nn::make_custom_loss(name, std::move(loss), shape, field, weight);
+                  });
+}
+
+}  // namespace millrace

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "nn/custom.hpp"
+#include "nn/layers/custom.hpp"
 #include "support/text.hpp"
 
 namespace millrace::nn {
@@ -29,8 +29,6 @@ SavedSpec storage_spec(const std::string& what, const Storage& storage) {
 
 std::vector<StateSpec> state_specs(const std::vector<StateDescription>& states,
                                    std::set<std::string>& names) {
-  constexpr std::array kKinds{Initialiser::Kind::constant, Initialiser::Kind::uniform,
-                              Initialiser::Kind::normal};
   std::vector<StateSpec> specs;
   for (const auto& [name, shape, initializer] : states) {
     if (name.empty() || !names.insert(name).second) {
@@ -45,8 +43,7 @@ std::vector<StateSpec> state_specs(const std::vector<StateDescription>& states,
     for (const std::int64_t size : shape) {
       strides.push_back((strides.empty() ? elements : strides.back()) / size);
     }
-    const Initialiser::Kind kind = kKinds.at(static_cast<std::size_t>(initializer.kind));
-    specs.push_back({name, shape, strides, elements, {kind, initializer.value}});
+    specs.push_back({name, shape, strides, elements, initializer});
   }
   return specs;
 }
@@ -63,7 +60,7 @@ Signature common_signature(const Support& support, const std::optional<Storage>&
     support::fail("it supports no device; set support.cpu or support.cuda");
   }
   return {.workspace = workspace ? storage_spec("its workspace", *workspace) : SavedSpec{},
-          .runs = {support.cpu, support.cuda, support.bf16, support.graphs}};
+          .support = support};
 }
 
 }  // namespace
@@ -113,7 +110,7 @@ Signature signature_of(const LossDescription& description, const Shape& predicti
 
 void require_runs_in(const Network& network, Precision precision) {
   for (const Node& node : network.nodes) {
-    if (node.layer && precision == Precision::bf16 && !node.signature().runs.in_bf16) {
+    if (node.layer && precision == Precision::bf16 && !node.signature().support.bf16) {
       support::fail("layer '{}' does not support bf16; use fp32 or tf32, or set its support.bf16",
                     node.name);
     }
@@ -123,7 +120,7 @@ void require_runs_in(const Network& network, Precision precision) {
 void require_runs_on(const Network& network, const DeviceInfo& device) {
   const bool gpu = device.gpu >= 0;
   for (const Node& node : network.nodes) {
-    if (node.layer && !(gpu ? node.signature().runs.on_gpu : node.signature().runs.on_cpu)) {
+    if (node.layer && !(gpu ? node.signature().support.cuda : node.signature().support.cpu)) {
       support::fail("layer '{}' does not support {}; use {}, or set its support.{}", node.name,
                     device.name, gpu ? "the CPU" : "a GPU", gpu ? "cuda" : "cpu");
     }

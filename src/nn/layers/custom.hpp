@@ -13,11 +13,12 @@ namespace millrace::nn {
 LayerPointer make_custom_layer(const std::string& name,
                                std::shared_ptr<const millrace::Layer> layer,
                                const std::vector<Shape>& inputs, std::uint32_t id);
-/// With the operands of `make_loss`.
+/// Throws InvalidArgument likewise.
 LayerPointer make_custom_loss(const std::string& name, std::shared_ptr<const millrace::Loss> loss,
                               const Shape& prediction, const Field& target, float weight);
 
-/// Both throw InvalidArgument, naming the first layer that cannot.
+/// Both throw InvalidArgument, naming the first layer that does not support the precision or
+/// device.
 void require_runs_in(const Network& network, Precision precision);
 void require_runs_on(const Network& network, const DeviceInfo& device);
 

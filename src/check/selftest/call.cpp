@@ -1,4 +1,4 @@
-#include "check/selftest/job.hpp"
+#include "check/selftest/call.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -27,36 +27,36 @@ double half_bfloat16_spacing(double value) {
 
 }  // namespace
 
-void Job::set(const std::string& name, Role role, DType dtype, Values contents) {
+void Call::set(const std::string& name, Role role, DType dtype, Values contents) {
   for (double& value : contents) {
     value = round_to(dtype, value);
   }
   buffers[name] = {role, dtype, std::move(contents)};
 }
 
-void Job::input(const std::string& name, std::int64_t count, double mean, double deviation) {
+void Call::input(const std::string& name, std::int64_t count, double mean, double deviation) {
   set(name, Role::input, activation(), normal(name, count, mean, deviation));
 }
 
-void Job::floats(const std::string& name, Role role, std::int64_t count, double mean,
-                 double deviation) {
+void Call::floats(const std::string& name, Role role, std::int64_t count, double mean,
+                  double deviation) {
   set(name, role, DType::float32, normal(name, count, mean, deviation));
 }
 
-void Job::terms(std::int64_t count, bool two) {
+void Call::terms(std::int64_t count, bool two) {
   input("term1", count);
   if (two) {
     input("term2", count);
   }
 }
 
-void Job::structs(const std::string& name, std::span<const std::byte> bytes) {
+void Call::structs(const std::string& name, std::span<const std::byte> bytes) {
   Values contents(bytes.size());
   std::transform(bytes.begin(), bytes.end(), contents.begin(), std::to_integer<int>);
   set(name, Role::input, DType::uint8, std::move(contents));
 }
 
-void Job::output(const std::string& name, std::int64_t count, DType dtype) {
+void Call::output(const std::string& name, std::int64_t count, DType dtype) {
   buffers[name] = {Role::output, dtype, Values(count)};
 }
 
@@ -93,14 +93,14 @@ Values integers(const std::string& seed, std::int64_t count, std::int64_t limit)
   return values;
 }
 
-Job with_one_term(Job job) {
-  if (job.has("term2")) {
-    Values sum = job.values("term1");
-    std::transform(sum.begin(), sum.end(), job.values("term2").begin(), sum.begin(), std::plus());
-    job.set("term1", Role::input, job.activation(), std::move(sum));
-    job.buffers.erase("term2");
+Call with_one_term(Call call) {
+  if (call.has("term2")) {
+    Values sum = call.values("term1");
+    std::transform(sum.begin(), sum.end(), call.values("term2").begin(), sum.begin(), std::plus());
+    call.set("term1", Role::input, call.activation(), std::move(sum));
+    call.buffers.erase("term2");
   }
-  return job;
+  return call;
 }
 
 double error_beyond_rounding(const Buffer& out, const Values& reference) {

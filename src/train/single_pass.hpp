@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/device.hpp"
+#include "core/rig.hpp"
 #include "nn/layer.hpp"
 
 namespace millrace::training {
@@ -27,12 +27,13 @@ enum class Part : std::uint8_t {
 /// One operand of a pass.
 struct Cell {
   Part part = Part::input;
-  std::size_t index = 0;  ///< Among those of its part, which follow each other in that order.
+  std::size_t index = 0;  ///< 2 for inputs[2]. The cells of a part are listed in this order.
   std::string name;
   Tensor value;
   bool present = true;
 };
 
+/// All the operands of a pass.
 struct Frame {
   std::int64_t rows = 0;
   std::vector<Cell> cells;
@@ -43,7 +44,7 @@ struct Frame {
 
 struct PassCall {
   nn::PassKind kind = nn::PassKind::forward;
-  core::Mode mode = core::Mode::train;
+  Mode mode = Mode::train;
   bool graph = false;       ///< Captures the pass before its data arrives, then replays it.
   bool nan_guards = false;  ///< The operands lie between NaNs, in place of numbers near 0.5.
 };
@@ -53,37 +54,16 @@ struct PassResult {
   std::string stray_write;  ///< "past the end of output". Empty if all guards are intact.
 };
 
-class PassRig {
- public:
-  PassRig(core::Device& device, Precision precision)
-      : device_(device),
-        precision_(precision),
-        stream_(device.create_stream(core::StreamRole::compute)) {}
-
-  /// Waits.
-  [[nodiscard]] PassResult run(const nn::Layer& layer, const PassCall& call, Frame frame);
-
- private:
-  void reserve(std::int64_t bytes);
-  void execute(const nn::Layer& layer, const PassCall& call, const nn::Pass& pass,
-               std::int64_t bytes);
-
-  core::Device& device_;
-  Precision precision_;
-  std::int64_t capacity_ = 0;
-  core::Memory arena_;
-  core::Memory before_;  ///< Pinned images of the arena.
-  core::Memory after_;
-  std::unique_ptr<core::Stream> stream_;  ///< Last, so that it drains before the memory goes.
-};
+/// Runs one pass on the frame, and waits.
+[[nodiscard]] PassResult run_pass(core::Rig& rig, Precision precision, const nn::Layer& layer,
+                                  const PassCall& call, Frame frame);
 
 /// float32 values in the activation type.
 [[nodiscard]] Tensor to_activations(const TensorView& values, Precision precision);
 
 /// A user's loss of a float32 prediction, in micro-batches of `rows` rows. Waits.
-[[nodiscard]] std::vector<core::RowScore> score_on(core::Device& device, Precision precision,
-                                                   const nn::Layer& loss,
-                                                   const TensorView& prediction,
-                                                   const TensorView& target, std::int64_t rows);
+[[nodiscard]] std::vector<RowScore> score_on(core::Device& device, Precision precision,
+                                             const nn::Layer& loss, const TensorView& prediction,
+                                             const TensorView& target, std::int64_t rows);
 
 }  // namespace millrace::training

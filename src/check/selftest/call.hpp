@@ -30,16 +30,24 @@ struct Buffer {
 
 using Buffers = std::map<std::string, Buffer>;
 
-/// Where a job's buffers lie on the device. A name that it lacks gives null.
+/// Converts to a pointer of whichever type a primitive's field has.
+struct Address {
+  void* data = nullptr;
+
+  template <typename T>
+  operator T*() const {  // NOLINT(*-explicit-*)
+    return static_cast<T*>(data);
+  }
+};
+
+/// Where a call's buffers lie on the device. A name that it lacks gives null.
 struct Addresses {
   std::map<std::string, void*> by_name;
 
-  template <typename T = void>
-  [[nodiscard]] T* get(const std::string& name) const {
-    const auto found = by_name.find(name);
-    return found == by_name.end() ? nullptr : static_cast<T*>(found->second);
+  Address operator()(const std::string& name) const {
+    return {by_name.contains(name) ? by_name.at(name) : nullptr};
   }
-  [[nodiscard]] core::Terms terms() const { return {get("term1"), get("term2")}; }
+  [[nodiscard]] core::Terms terms() const { return {(*this)("term1"), (*this)("term2")}; }
 };
 
 /// Bounds on `error_beyond_rounding`, in units of float's rounding error, 2^-24.
@@ -48,7 +56,7 @@ constexpr double kFewOperations = 4 * 0x1p-24;
 constexpr double kShortSum = 16 * 0x1p-24;
 constexpr double kLongSum = 32 * 0x1p-24;
 
-struct Job {
+struct Call {
   Precision precision = Precision::fp32;
   std::string detail;  ///< The sizes and options, for messages.
   double tolerance = kExact;
@@ -88,8 +96,8 @@ struct Job {
 /// Likewise, whole numbers in [0, limit).
 [[nodiscard]] Values integers(const std::string& seed, std::int64_t count, std::int64_t limit);
 
-/// The same job with two terms replaced by their stored sum.
-[[nodiscard]] Job with_one_term(Job job);
+/// The same call with two terms replaced by their stored sum.
+[[nodiscard]] Call with_one_term(Call call);
 
 /// ||e|| / ||reference||, where e is the part of each element's error that rounding it to bfloat16
 /// once cannot explain. One tight bound thus serves every precision. It is infinite if a value is

@@ -1,14 +1,15 @@
 #include <cmath>
 
-#include "nn/layers.hpp"
+#include "nn/layers/layers.hpp"
 #include "support/text.hpp"
 
-namespace millrace::nn {
+namespace millrace {
+namespace nn {
 namespace {
 
-class Loss final : public Layer {
+class BuiltInLoss final : public Layer {
  public:
-  Loss(LossKind kind, const Shape& prediction, const Field& target, float weight)
+  BuiltInLoss(LossKind kind, const Shape& prediction, const Field& target, float weight)
       : kind_(kind), labelled_(target.dtype == DType::int64) {
     if (kind == LossKind::cross_entropy && !labelled_) {
       support::fail("'{}' holds float targets; declare it with Model::labels, or use mse",
@@ -30,7 +31,7 @@ class Loss final : public Layer {
   }
 
   void forward(const Pass& pass) const override {
-    core::LossPass loss = row_;
+    core::LossOperands loss = row_;
     loss.rows = pass.rows;
     loss.prediction = pass.inputs[0];
     if (labelled_) {
@@ -38,25 +39,38 @@ class Loss final : public Layer {
     } else {
       loss.targets = static_cast<const float*>(pass.inputs[1]);
     }
-    loss.scores = static_cast<core::RowScore*>(pass.output);
+    loss.scores = static_cast<RowScore*>(pass.output);
     loss.gradient = pass.input_gradients[0];
     if (kind_ == LossKind::cross_entropy) {
-      pass.ops->cross_entropy(loss);
+      pass.ops->run(core::CrossEntropy{loss});
     } else {
-      pass.ops->mse(loss);
+      pass.ops->run(core::MeanSquaredError{loss});
     }
   }
 
  private:
   LossKind kind_;
   bool labelled_;
-  core::LossPass row_;
+  core::LossOperands row_;
 };
 
-}  // namespace
-
-LayerPointer make_loss(LossKind kind, const Shape& prediction, const Field& target, float weight) {
-  return std::make_shared<Loss>(kind, prediction, target, weight);
+void append_built_in_loss(Network& network, LossKind kind, Value prediction, Value target,
+                          float weight) {
+  append_loss(network, kind, prediction, target, weight,
+              [&](const std::string& /*name*/, const Shape& shape, const Field& field) {
+                return std::make_shared<BuiltInLoss>(kind, shape, field, weight);
+              });
 }
 
-}  // namespace millrace::nn
+}  // namespace
+}  // namespace nn
+
+void Model::cross_entropy(Value logits, Value labels, float weight) {
+  nn::append_built_in_loss(*network_, nn::LossKind::cross_entropy, logits, labels, weight);
+}
+
+void Model::mse(Value prediction, Value target, float weight) {
+  nn::append_built_in_loss(*network_, nn::LossKind::mse, prediction, target, weight);
+}
+
+}  // namespace millrace
