@@ -1,4 +1,5 @@
-// The kernels' grids, and their bytes as the simulated GPU counts them, against docs/internals/kernels.md.
+// The kernels' grids, and their bytes as the simulated GPU counts them, against
+// docs/internals/kernels.md.
 
 #include "backend/cuda/simulated.hpp"
 
