@@ -1,5 +1,5 @@
-# The simulated GPU: see docs/internals/simulated-gpu.md. Link `millrace_simgpu` directly, in place of the
-# kernels and the vendors' libraries.
+# The simulated GPU: see docs/internals/simulated-gpu.md. Link `millrace_simgpu` directly, in
+# place of the kernels and the vendors' libraries.
 include(CheckCXXSourceRuns)
 find_package(Boost REQUIRED COMPONENTS context)
 
