@@ -96,7 +96,7 @@ class Sampler {
 
   std::string problem_;
   cuda::Sensor sensor_;
-  Series clock_;  ///< The series and the reasons are the thread's until it is joined.
+  Series clock_;  ///< Only the thread touches the series and the reasons until it is joined.
   Series working_clock_;
   Series celsius_;
   Series throttled_;

@@ -72,13 +72,13 @@ struct Signature {
   std::vector<SavedSpec> saved;
   bool always_saves = false;    ///< It gets the saved tensors also when evaluating.
   bool counts_batches = false;  ///< Its state has PyTorch's num_batches_tracked.
-  SavedSpec workspace;          ///< Of a user's layer. The primitives know their own needs.
+  SavedSpec workspace;          ///< Only a user's layer asks for one.
   Reads input_gradient_reads{.saved = true};
   Reads weight_gradient_reads{.inputs = 1};
   /// A layer that has parameters but no weight-gradient pass adds their gradients in the
   /// input-gradient pass.
   bool has_weight_pass = false;
-  bool takes_two_terms = false;  ///< See core::Terms.
+  bool takes_two_terms = false;  ///< Its output's gradient may come as two core::Terms.
   bool random = false;
   std::int64_t fewest_rows = 1;  ///< In a training micro-batch.
   std::int64_t least_label = 0;  ///< A loss takes labels from this up to `classes`.
@@ -118,12 +118,8 @@ struct Pass {
 };
 
 /// Immutable, so that every replica and micro-batch can share it.
-class Layer {
+class Layer : public core::Interface {
  public:
-  Layer(const Layer&) = delete;
-  Layer& operator=(const Layer&) = delete;
-  virtual ~Layer() = default;
-
   [[nodiscard]] const Signature& signature() const { return signature_; }
 
   /// Called for each pass and number of rows before it first runs.
@@ -135,7 +131,6 @@ class Layer {
   void run(PassKind kind, const Pass& pass) const;
 
  protected:
-  Layer() = default;
   Signature& declare() { return signature_; }
 
  private:

@@ -1,6 +1,7 @@
 #include <millrace/model.hpp>
 
 #include <algorithm>
+#include <cmath>
 
 #include "nn/layers/layers.hpp"
 #include "nn/state.hpp"
@@ -127,6 +128,9 @@ void append_loss(
     if (wanted.kind != NodeKind::target) {
       support::fail("'{}' is no target; declare one with Model::labels or Model::target",
                     wanted.name);
+    }
+    if (!std::isfinite(weight)) {
+      support::fail("its weight is {}; use a finite one", weight);
     }
     node.layer = make(name, result(network, prediction), wanted.field);
     node.loss_weight = weight;

@@ -8,7 +8,7 @@
 namespace millrace::cpu {
 namespace {
 
-/// Does the share from `begin` to `end`, which belongs to rank `owner`.
+/// Exchanges the share from `begin` to `end`, which belongs to rank `owner`.
 void exchange_share(core::Exchange exchange, std::span<float* const> buffers, std::int64_t owner,
                     std::int64_t begin, std::int64_t end) {
   if (exchange == core::Exchange::all_reduce) {

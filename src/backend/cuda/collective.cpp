@@ -54,7 +54,7 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
     }
   }
 
-  /// Apart from the constructor, so that the destructor cleans up after a failure.
+  /// Separate from the constructor, so that the destructor cleans up after a failure.
   void initialise() {
     ncclUniqueId id{};
     if (first_rank_ == 0) {

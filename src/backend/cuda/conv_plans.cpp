@@ -15,7 +15,7 @@ constexpr std::int64_t kPieceRows = 8;
 /// Output pixels enough for two tiles of 128 on each multiprocessor of a large GPU.
 constexpr std::int64_t kLeastPiecePixels = 32768;
 
-/// For a likely choice, which saves planning others. If it fails, the search will say why.
+/// Tries a likely choice, which saves planning others. If it fails, the search will say why.
 bool passes(EngineTrial& trial, const Engine& engine) {
   try {
     trial.check(engine);

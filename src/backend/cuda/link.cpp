@@ -72,7 +72,7 @@ bool delivers(CudaDevice& from, CudaDevice& to) {
 
 Route open_link(CudaDevice& first, CudaDevice& second, bool direct) {
   const auto sound = [&] { return delivers(first, second) && delivers(second, first); };
-  // Even if it is not wanted: nothing else tells whether it is on already.
+  // Tried even if access is not wanted, because nothing else tells whether it is on already.
   const Access there = enable_access(first, second);
   const Access back = enable_access(second, first);
   const bool tried = direct && there != Access::off && back != Access::off;

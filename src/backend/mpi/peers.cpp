@@ -74,7 +74,7 @@ class MpiPeers final : public core::Peers {
     }
   }
 
-  /// Apart from the constructor, so that the destructor cleans up after a failure.
+  /// Separate from the constructor, so that the destructor cleans up after a failure.
   void await_start() { place_ = poller_->await_start(); }
 
   [[nodiscard]] core::Place place() const override { return place_; }

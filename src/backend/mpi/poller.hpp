@@ -58,7 +58,7 @@ class Poller {
   const ProcessOptions options_;
   const std::shared_ptr<core::Arrivals> arrivals_;
 
-  // The polling thread's alone. The watch stays after a failure, since MPI may hold its notes.
+  // Only the polling thread uses these. The watch outlives a failure, as MPI may hold its notes.
   Session session_;
   std::optional<Watch> watch_;
   std::list<Operation> running_;

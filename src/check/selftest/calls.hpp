@@ -1,6 +1,6 @@
 #pragma once
 
-// Each overload gives a call, whose precision is set, the data and the call of one case.
+// Each overload fills in a call's data and launch for one case. Its precision is already set.
 
 #include "check/selftest/cases.hpp"
 

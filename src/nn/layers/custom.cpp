@@ -1,7 +1,5 @@
 #include "nn/layers/custom.hpp"
 
-#include <cmath>
-
 #include "nn/layers/layers.hpp"
 #include "support/text.hpp"
 
@@ -224,9 +222,6 @@ LayerPointer make_custom_loss(const std::string& name, std::shared_ptr<const mil
                               const Shape& prediction, const Field& target, float weight) {
   if (!loss) {
     support::fail("it is null; give a Loss");
-  }
-  if (!std::isfinite(weight)) {
-    support::fail("its weight is {}; use a finite one", weight);
   }
   const LossDescription description = loss->describe(prediction, target);
   return std::make_shared<CustomLoss>(name, std::move(loss), description, prediction, target,

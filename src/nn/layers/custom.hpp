@@ -17,8 +17,7 @@ LayerPointer make_custom_layer(const std::string& name,
 LayerPointer make_custom_loss(const std::string& name, std::shared_ptr<const millrace::Loss> loss,
                               const Shape& prediction, const Field& target, float weight);
 
-/// Both throw InvalidArgument, naming the first layer that does not support the precision or
-/// device.
+/// Both throw InvalidArgument, naming the first layer that lacks the support.
 void require_runs_in(const Network& network, Precision precision);
 void require_runs_on(const Network& network, const DeviceInfo& device);
 

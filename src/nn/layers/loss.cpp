@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "nn/layers/layers.hpp"
 #include "support/text.hpp"
 
@@ -19,9 +17,6 @@ class BuiltInLoss final : public Layer {
     if (target.shape != expected) {
       support::fail("'{}' has the shape {}; a prediction of shape {} needs {}", target.name,
                     to_string(target.shape), to_string(prediction), to_string(expected));
-    }
-    if (!std::isfinite(weight)) {
-      support::fail("its weight is {}; use a finite one", weight);
     }
     row_.positions = positions_of(prediction);
     row_.outputs = prediction.back();

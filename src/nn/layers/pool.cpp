@@ -21,10 +21,11 @@ core::PoolShape pool_shape(const Shape& input, const PoolOptions& options) {
 class Pool : public Layer {
  protected:
   Pool(const Shape& input, const PoolOptions& options) : shape_(pool_shape(input, options)) {
-    const double flops = static_cast<double>(shape_.output().elements()) * shape_.window.height *
-                         shape_.window.width;
+    const Shape output = row_shape(shape_.output());
+    const double flops =
+        static_cast<double>(element_count(output)) * shape_.window.height * shape_.window.width;
     Signature& signature = declare();
-    signature.output = row_shape(shape_.output());
+    signature.output = output;
     signature.takes_two_terms = true;
     signature.cost(PassKind::forward) = {flops};
     signature.cost(PassKind::input_gradient) = {flops};

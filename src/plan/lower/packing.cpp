@@ -6,8 +6,7 @@
 namespace millrace::planning {
 namespace {
 
-/// From the instruction that writes a buffer to the last that reads it, counting through the
-/// phases.
+/// From the instruction that writes a buffer to the last that reads it, counted across phases.
 struct Life {
   int buffer = 0;
   int first = kNone;
