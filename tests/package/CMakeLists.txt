@@ -21,6 +21,7 @@ function(package_test name script)
 endfunction()
 
 package_test(manual_links links_test.py)
+package_test(include_direction includes_test.py)
 package_test(find_modules find_modules_test.py)
 package_test(add_subdirectory subproject_test.py AddSubdirectory)
 package_test(fetch_content subproject_test.py FetchContent)
