@@ -45,5 +45,5 @@ install(DIRECTORY ${staged}/ DESTINATION ${package_folder})
 
 # CMAKE_INSTALL_DOCDIR would be the parent project's.
 set(doc_folder ${CMAKE_INSTALL_DATAROOTDIR}/doc/millrace)
-install(FILES README.md CHANGELOG.md LICENSE DESTINATION ${doc_folder})
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md LICENSE DESTINATION ${doc_folder})
 install(DIRECTORY docs DESTINATION ${doc_folder} REGEX "/examples/build[^/]*$" EXCLUDE)

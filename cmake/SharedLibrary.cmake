@@ -15,7 +15,20 @@ target_include_directories(millrace_shared
   INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(millrace_shared PRIVATE millrace)
 
-set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+# It exports the public API alone: the classes and functions that lie directly in namespace
+# millrace, and the built-in models. In a mangled name each part follows its length, and a
+# function's name is ended by E or B, where an inner namespace's would be followed by a digit.
+set(patterns "_ZN8millrace6models*;")
+foreach(start _ZN _ZNK _ZNR _ZNO _ZNKR _ZTIN _ZTSN _ZTVN)
+  list(APPEND patterns "${start}8millrace[0-9][A-Z]*; ${start}8millrace[0-9][0-9][A-Z]*;")
+endforeach()
+foreach(length RANGE 1 40)
+  string(REPEAT ? ${length} name)
+  list(APPEND patterns "_ZN8millrace${length}${name}[EB]*;")
+endforeach()
+string(REPLACE ";;" ";\n" patterns "${patterns}")
+set(exports ${PROJECT_BINARY_DIR}/exports.map)
+file(CONFIGURE OUTPUT ${exports} CONTENT "{\nglobal:\n${patterns}\nlocal: *;\n};\n")
 target_link_options(millrace_shared PRIVATE "LINKER:--version-script=${exports}")
 # Sources stay compatible between minor versions. Binaries do not, because structs gain fields.
 set_target_properties(millrace_shared PROPERTIES

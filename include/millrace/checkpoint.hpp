@@ -9,13 +9,11 @@
 #include <vector>
 
 #include <millrace/data.hpp>
+#include <millrace/ensemble.hpp>
 #include <millrace/optimizer.hpp>
 #include <millrace/tensor.hpp>
 
 namespace millrace {
-
-class Ensemble;
-class Trainer;
 
 /// What the caller adds to a checkpoint.
 struct CheckpointOptions {
@@ -49,17 +47,13 @@ struct ResumeOptions {
 /// Throws NumericError if the state is not finite, and Error if the file cannot be written; the
 /// earlier file then stays whole, and after the latter training can go on.
 /// Joint: rank 0 writes, with its own `options`, and what fails there is thrown in every process.
-void save_checkpoint(Trainer& trainer, const std::string& path,
-                     const CheckpointOptions& options = {});
-void save_checkpoint(Ensemble& ensemble, const std::string& path,
+void save_checkpoint(Members members, const std::string& path,
                      const CheckpointOptions& options = {});
 
 /// Continues from a checkpoint of the same model and kind of optimizer. Waits. Throws DataError,
 /// and changes nothing, if the file is damaged, too new or does not fit. Joint: every process reads
 /// the file.
-CheckpointInfo load_checkpoint(Trainer& trainer, const std::string& path,
-                               const ResumeOptions& options = {});
-CheckpointInfo load_checkpoint(Ensemble& ensemble, const std::string& path,
+CheckpointInfo load_checkpoint(Members members, const std::string& path,
                                const ResumeOptions& options = {});
 
 /// For building the trainer that will load it. Checks the whole file, and throws DataError.

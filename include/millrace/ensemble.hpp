@@ -24,8 +24,8 @@ struct EnsembleEvaluation {
 /// its seed would, and its failures name it. One thread at a time may use it and its members.
 class Ensemble {
  public:
-  /// Member `i` has the seed `options.seed + i`. The devices form groups of
-  /// `plan.device_count()`, which the members take in turn, so several may share a group.
+  /// Member `i` has the seed `options.seed + i`. The devices form sets of
+  /// `plan.device_count()`, which the members take in turn, so several may share a set.
   Ensemble(const Plan& plan, const Devices& devices, int members,
            const Optimizer& optimizer = Adam{}, const TrainerOptions& options = {});
   Ensemble(Ensemble&& other) noexcept;
@@ -55,6 +55,29 @@ class Ensemble {
   std::unique_ptr<training::BatchRing> ring_;  ///< Outlives the members, whose uploads read it.
   std::vector<Trainer> members_;
   std::exception_ptr failure_;
+};
+
+/// A Trainer or an Ensemble, for functions that take either. A Trainer counts as one member. It
+/// refers to what it was made from, which must outlive it.
+class Members {
+ public:
+  Members(Trainer& trainer) : trainer_(&trainer) {}      // NOLINT(google-explicit-constructor)
+  Members(Ensemble& ensemble) : ensemble_(&ensemble) {}  // NOLINT(google-explicit-constructor)
+
+  /// Null for a Trainer.
+  [[nodiscard]] Ensemble* ensemble() const { return ensemble_; }
+  [[nodiscard]] int size() const { return ensemble_ != nullptr ? ensemble_->size() : 1; }
+  [[nodiscard]] Trainer& operator[](int index) const {
+    return ensemble_ != nullptr ? ensemble_->member(index) : *trainer_;
+  }
+  /// A result for each member.
+  [[nodiscard]] std::vector<StepResult> step(const Batch& batch) const {
+    return ensemble_ != nullptr ? ensemble_->step(batch) : std::vector{trainer_->step(batch)};
+  }
+
+ private:
+  Trainer* trainer_ = nullptr;
+  Ensemble* ensemble_ = nullptr;
 };
 
 }  // namespace millrace

@@ -25,6 +25,12 @@ class DataError : public InvalidArgument {
   using InvalidArgument::InvalidArgument;
 };
 
+/// An image file that cannot be decoded. A Loader can be told to skip such rows.
+class UnreadableImage : public DataError {
+ public:
+  using DataError::DataError;
+};
+
 /// A plan needs more memory than a device has free.
 class OutOfMemory : public InvalidArgument {
  public:

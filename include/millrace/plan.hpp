@@ -95,6 +95,9 @@ class Plan {
   /// One entry per device, a replica's stages adjacent.
   [[nodiscard]] std::vector<DeviceMemory> memory() const;
 
+  /// The total of the device that needs the most.
+  [[nodiscard]] std::int64_t fullest_device_bytes() const;
+
   /// For the library's own use.
   explicit Plan(std::shared_ptr<const planning::Program> program) : program_(std::move(program)) {}
   [[nodiscard]] const planning::Program& program() const { return *program_; }

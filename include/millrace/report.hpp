@@ -11,6 +11,8 @@
 
 #include <millrace/plan.hpp>
 #include <millrace/planner.hpp>
+#include <millrace/scaling.hpp>
+#include <millrace/selftest.hpp>
 #include <millrace/timeline.hpp>
 
 namespace millrace {
@@ -43,6 +45,9 @@ struct SweepRun {
   std::optional<double> predicted_seconds{};
   std::string problem{};            ///< Why it was not measured.
   bool starves_batch_norm = false;  ///< As its plan says.
+  std::optional<Plan> plan{};
+  std::vector<double> step_times{};
+  std::optional<double> bubble_fraction{};  ///< Of the median step.
 };
 
 /// The fastest run with stages that leaves batch norm its rows, or null.
@@ -50,6 +55,30 @@ struct SweepRun {
 
 /// A table with the speed-ups over the baselines among the runs.
 [[nodiscard]] std::string sweep_text(const std::vector<SweepRun>& runs);
+
+/// A line for each run, after a heading, with the keys of `to_json` but `step_times`.
+[[nodiscard]] std::string sweep_csv(const std::vector<SweepRun>& runs);
+
+/// One line on the stages, the replicas and the batch. `where` follows the replicas: " on cuda:0".
+[[nodiscard]] std::string summary_text(const Plan& plan, const std::string& where = "");
+/// Tables of the stages, the micro-batches and the memory.
+[[nodiscard]] std::string plan_text(const Plan& plan);
+/// Tables of the efficiency, of what is lost and of the devices' sensors, then the findings. `rows`
+/// is each replica's batch.
+[[nodiscard]] std::string scaling_text(const Scaling& scaling, std::int64_t rows,
+                                       const TextOptions& options = {});
+/// A line for each check and precision, with the device that did worst, then each failure.
+[[nodiscard]] std::string selftest_text(const std::vector<SelftestRow>& rows);
+[[nodiscard]] std::string devices_text(const std::vector<DeviceInfo>& devices);
+
+// JSON, with the keys that the command line's manual lists. These three give an object.
+[[nodiscard]] std::string to_json(const Plan& plan);
+[[nodiscard]] std::string to_json(const Timeline& timeline);
+[[nodiscard]] std::string to_json(const Scaling& scaling, std::int64_t rows);
+// These three give a list.
+[[nodiscard]] std::string to_json(const std::vector<SweepRun>& runs);
+[[nodiscard]] std::string to_json(const std::vector<SelftestRow>& rows);
+[[nodiscard]] std::string to_json(const std::vector<DeviceInfo>& devices);
 
 /// All that is known about one plan. Whatever is missing is left out of what is shown.
 struct Study {

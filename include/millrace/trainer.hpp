@@ -17,8 +17,7 @@ namespace millrace {
 
 namespace training {
 struct Outcome;
-class Engine;
-}  // namespace training
+}
 
 struct TrainerOptions {
   std::uint64_t seed = 0;  ///< Of the initial weights and of dropout.
@@ -73,6 +72,10 @@ struct Evaluation {
   std::int64_t total = 0;    ///< Labels: one per row, or one per pixel.
   double loss = 0;           ///< The mean over the rows.
   TensorMap outputs{};       ///< float32, one row for each row of the batch.
+
+  [[nodiscard]] double accuracy() const {
+    return static_cast<double>(correct) / static_cast<double>(total);
+  }
 };
 
 /// One replica's copy of a parameter, where it lies on its device. Valid while the Trainer lives.
@@ -172,12 +175,11 @@ class Trainer {
   [[nodiscard]] const Plan& plan() const;
 
   /// For the library's own use.
-  [[nodiscard]] training::Engine& engine() { return *engine_; }
+  struct Impl;
+  [[nodiscard]] Impl& impl() { return *impl_; }
 
  private:
-  friend class Ensemble;
-
-  std::unique_ptr<training::Engine> engine_;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace millrace

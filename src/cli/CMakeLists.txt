@@ -2,21 +2,16 @@ find_package(CLI11 REQUIRED)
 
 # All but main, so that the tests can link the same code to the simulated GPU.
 millrace_library(millrace_cli
-  SOURCES commands/bench.cpp commands/devices.cpp commands/eval.cpp commands/plan.cpp
-          commands/selftest.cpp commands/sweep.cpp commands/train.cpp console.cpp data_wait.cpp flags.cpp
-          interrupt.cpp job.cpp parser.cpp placement.cpp profiling.cpp program.cpp report.cpp
-          score.cpp steps.cpp study.cpp sweep_points.cpp text.cpp values.cpp weights_file.cpp
-          workload.cpp
+  SOURCES console.cpp interrupt.cpp job.cpp profiling.cpp program.cpp ranks.cpp report.cpp
+          commands/bench.cpp commands/devices.cpp commands/eval.cpp commands/plan.cpp
+          commands/scaling.cpp commands/selftest.cpp commands/sweep.cpp commands/train.cpp
+          flags/groups.cpp flags/parser.cpp flags/resume.cpp flags/stored_run.cpp
   LINKS millrace_host CLI11::CLI11 ${MILLRACE_FMT} nlohmann_json::nlohmann_json)
-target_sources(millrace_cli PRIVATE ranks.cpp)
-target_sources(millrace_cli PRIVATE commands/scaling.cpp ensemble.cpp links.cpp scaling_report.cpp)
-target_sources(millrace_cli PRIVATE
-  checkpointer.cpp outputs.cpp resume.cpp run_log.cpp stop_vote.cpp stored_run.cpp training.cpp)
 target_compile_definitions(millrace_cli PRIVATE MILLRACE_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and optimising CLI11 and nlohmann/json would triple the time to compile.
 target_compile_options(millrace_cli PRIVATE -O0)
 set_target_properties(millrace_cli PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(parser.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(flags/parser.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_custom_target(millrace_programs)
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -12,8 +13,8 @@
 #include <string_view>
 #include <utility>
 
-#include "cli/text.hpp"
 #include "support/printable.hpp"
+#include "support/text.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -28,6 +29,36 @@ std::string last_words;
 bool takes_escapes(int descriptor) {
   const char* kind = std::getenv("TERM");
   return ::isatty(descriptor) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+/// "3:07" or "1:03:07".
+std::string clock_text(double seconds) {
+  const std::int64_t whole = std::llround(std::min(seconds, 1e12));
+  return whole < 3600 ? fmt::format("{}:{:02}", whole / 60, whole % 60)
+                      : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+std::string figures_of(const Progress& now) {
+  const double rate = static_cast<double>(now.rows) / now.seconds;
+  const double left = now.seconds / static_cast<double>(now.step - now.resumed_steps) *
+                      static_cast<double>(now.steps - now.step);
+  return fmt::format(
+      "{}{} {}/{}  loss {:.4f}  {:.{}f} samples/s  {}",
+      now.epochs > 0 ? fmt::format("epoch {}/{}  ", now.epoch, now.epochs) : "",
+      now.purpose == Purpose::train ? "step" : "evaluation batch", now.step, now.steps, now.loss,
+      rate, rate < 100 ? 1 : 0,
+      now.step == now.steps ? "in " + clock_text(now.seconds) : clock_text(left) + " left");
+}
+
+std::string with_bar(const Progress& now) {
+  std::string text = figures_of(now);
+  // In steps of five, so that the bar does not twitch as the figures change their length.
+  const std::int64_t room = (Console::columns() - std::ssize(text) - 3) / 5 * 5;
+  const std::int64_t width = std::min<std::int64_t>(room, 30);
+  if (width <= 0) {
+    return text;
+  }
+  return fmt::format("[{:.<{}}] {}", std::string(width * now.step / now.steps, '#'), width, text);
 }
 
 }  // namespace
@@ -82,56 +113,25 @@ TextOptions output_style() {
   return style;
 }
 
-Progress::Progress(Console& console, std::string unit, std::int64_t steps,
-                   std::int64_t steps_per_epoch)
-    : console_(console), unit_(std::move(unit)), steps_(steps), steps_per_epoch_(steps_per_epoch) {}
-
-void Progress::advance(std::int64_t rows, double loss) {
-  ++done_;
-  rows_ += rows;
-  loss_ = loss;
-
-  const double now = clock_.seconds();
-  const bool epoch_ended = steps_per_epoch_ > 0 && (done_ + shift_) % steps_per_epoch_ == 0;
+void Console::show(const Progress& progress) {
+  const bool first = progress.step == progress.resumed_steps + 1;
+  if (first) {
+    since_kept_ = {};
+  }
   // Epochs of a tiny data set would otherwise flood the screen.
-  const bool milestone = done_ == steps_ || (epoch_ended && now >= kept_at_ + 1);
-  const double interval = console_.is_terminal() ? kSecondsBetweenRedraws : kSecondsBetweenLines;
-  if (!milestone && done_ > first_ + 1 && now < shown_at_ + interval) {
+  const bool milestone =
+      progress.step == progress.steps || (progress.ends_epoch && since_kept_.seconds() >= 1);
+  if (!milestone && !first &&
+      since_shown_.seconds() < (is_terminal_ ? kSecondsBetweenRedraws : kSecondsBetweenLines)) {
     return;
   }
-  shown_at_ = now;
-  if (milestone || !console_.is_terminal()) {
-    kept_at_ = now;
-    console_.line(figures());
+  since_shown_ = {};
+  if (milestone || !is_terminal_) {
+    since_kept_ = {};
+    line(figures_of(progress));
   } else {
-    console_.redraw(with_bar(figures()));
+    redraw(with_bar(progress));
   }
-}
-
-std::string Progress::figures() const {
-  std::string text;
-  if (steps_per_epoch_ > 0) {
-    text = fmt::format("epoch {}/{}  ", (done_ + shift_ - 1) / steps_per_epoch_ + 1,
-                       (steps_ + shift_ - 1) / steps_per_epoch_ + 1);
-  }
-  const double seconds = clock_.seconds();
-  const double rate = static_cast<double>(rows_) / seconds;
-  const double left =
-      seconds / static_cast<double>(done_ - first_) * static_cast<double>(steps_ - done_);
-  return text +
-         fmt::format("{} {}/{}  loss {:.4f}  {:.{}f} samples/s  {}", unit_, done_, steps_, loss_,
-                     rate, rate < 100 ? 1 : 0,
-                     done_ == steps_ ? "in " + clock_text(seconds) : clock_text(left) + " left");
-}
-
-std::string Progress::with_bar(const std::string& text) const {
-  // In steps of five, so that the bar does not twitch as the figures change their length.
-  const std::int64_t room = (Console::columns() - std::ssize(text) - 3) / 5 * 5;
-  const std::int64_t width = std::min<std::int64_t>(room, 30);
-  if (width <= 0) {
-    return text;
-  }
-  return fmt::format("[{:.<{}}] {}", std::string(width * done_ / steps_, '#'), width, text);
 }
 
 }  // namespace millrace::cli

@@ -3,27 +3,27 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <thread>
 
+#include "cli/flags/resume.hpp"
 #include "cli/interrupt.hpp"
 #include "cli/ranks.hpp"
-#include "cli/resume.hpp"
-#include "cli/text.hpp"
+#include "cli/report.hpp"
 
 namespace millrace::cli {
 namespace {
 
-Optimizer resolve_optimizer(const Request& request) {
-  if (request.optimizer == "sgd") {
-    return Sgd{request.lr, request.momentum, request.weight_decay.value_or(Sgd().weight_decay)};
+Optimizer resolve_optimizer(const OptimizerFlags& flags) {
+  if (flags.name == "sgd") {
+    return Sgd{flags.lr, flags.momentum, flags.weight_decay.value_or(Sgd().weight_decay)};
   }
-  if (request.momentum != 0) {
-    refuse("{} takes no --momentum; leave it out, or add --optimizer sgd", request.optimizer);
+  if (flags.momentum != 0) {
+    fail("{} takes no --momentum; leave it out, or add --optimizer sgd", flags.name);
   }
-  if (request.optimizer == "adamw") {
-    return AdamW{.lr = request.lr,
-                 .weight_decay = request.weight_decay.value_or(AdamW().weight_decay)};
+  if (flags.name == "adamw") {
+    return AdamW{.lr = flags.lr, .weight_decay = flags.weight_decay.value_or(AdamW().weight_decay)};
   }
-  return Adam{.lr = request.lr, .weight_decay = request.weight_decay.value_or(Adam().weight_decay)};
+  return Adam{.lr = flags.lr, .weight_decay = flags.weight_decay.value_or(Adam().weight_decay)};
 }
 
 /// Empty, after a warning, if there is no folder to keep it in.
@@ -45,167 +45,145 @@ std::string autotune_cache_path(Console& console) {
   return folder / "autotune";
 }
 
+/// After a GPU's failure the library aborts and throws, but a broken driver can hang in either.
+void end_within(double seconds, const std::string& cause) {
+  std::thread([seconds, line = "millrace: " + cause] {
+    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+    Console().line(line);
+    print_last_words();
+    std::_Exit(1);
+  }).detach();
+}
+
+Classifier open_for(const Request& request, Task task, int replicas, Console& console) {
+  ClassifierOptions options = request.classifier;
+  options.members = request.placement.members;
+  options.purpose = task == Task::evaluate ? Purpose::evaluate : Purpose::train;
+  options.on_warning = console.warning_handler();
+  if (task != Task::evaluate) {
+    const std::int64_t batch = request.plan.batch * replicas;
+    options.synthetic_rows = ((options.synthetic_rows - 1) / batch + 1) * batch;
+  }
+  return open_classifier(options);
+}
+
+Placement place_for(const Setup& setup) {
+  const Request& request = setup.request;
+  PlanOptions plan = request.plan;
+  plan.optimizer_states = state_count(setup.optimizer);
+  plan.inference_only = setup.task == Task::evaluate;
+  for (const ScheduleInfo& schedule : built_in_schedules()) {
+    if (request.tune.choose_schedule && plan.chunks > 1 && schedule.takes_chunks) {
+      plan.schedule = schedule.name;  // Until the planner chooses.
+    }
+  }
+  PlacementOptions options = request.placement;
+  options.open = setup.task != Task::plan;
+  if (setup.profile && !options.precision) {
+    options.precision = setup.profile->precisions().back();
+  }
+  if (setup.profile && !options.open && options.devices.empty()) {
+    options.replicas = std::max(options.replicas, 1);  // The plan is for another machine.
+  }
+  Placement placement = place(setup.classifier.model, plan, options);
+  keep_micro_batches(request, placement.plan);
+  return placement;
+}
+
 }  // namespace
 
-PlanOptions pipeline_options(const Request& request) {
-  PlanOptions options{.stages = stages_of_cut(request),
-                      .split_before = request.split_before,
-                      .batch = request.batch,
-                      .micro_batches = request.micro_batches,
-                      .micro_batch_size = request.micro_batch_size,
-                      .chunks = request.chunks,
-                      .custom_schedule = request.custom_schedule,
-                      .recompute = request.recompute,
-                      .shard_optimizer = request.shard_optimizer,
-                      .workspace_bytes = request.workspace_bytes};
-  if (request.schedule == kAuto) {
-    options.schedule = request.chunks > 1 ? "interleaved" : "1f1b";  // Until the planner chooses.
-  } else if (!request.custom_schedule) {
-    options.schedule = request.schedule;
-  }
-  if (!request.freeze.empty()) {
-    options.parameter_groups = {{.names = request.freeze, .frozen = true}};
-  }
+DeviceOptions device_options(const Request& request, Console& console) {
+  DeviceOptions options = request.placement.device_options;
+  options.on_warning = console.warning_handler();
+  options.on_failure = std::bind_front(end_within, options.timeout_seconds);
   return options;
 }
 
-PlanOptions plan_options(const Setup& setup) {
-  PlanOptions options = pipeline_options(setup.request);
-  options.stages = setup.placement.stages;
-  options.replicas = setup.placement.replicas * setup.request.processes.size();
-  options.precision = setup.placement.precision;
-  options.optimizer_states = state_count(setup.optimizer);
-  options.inference_only = setup.task == Task::evaluate;
-  keep_micro_batches(setup.request, options);
-  return options;
-}
-
-TuneOptions tune_options(const Request& request) {
-  return {.choose_micro_batches = request.choose_micro_batches,
-          .choose_schedule = request.schedule == kAuto,
-          .memory_limit = request.memory_limit};
-}
-
-Setup prepare_setup(const Request& typed, Task task, const std::optional<Profile>& profile,
-                    Console& console) {
-  Request request = typed;
-  if (request.data.empty() && (task == Task::bench || task == Task::plan)) {
-    request.data = kSyntheticData;
+Setup prepare_setup(Request request, Task task, Console& console, int replicas) {
+  if (request.classifier.data.empty() && (task == Task::bench || task == Task::plan)) {
+    request.classifier.data = kSyntheticData;
   }
-  if (request.choose_micro_batches && request.micro_batch_size > 0) {
-    refuse("--micro-batches auto chooses the size; leave it or --micro-batch-size out");
+  if (request.tune.choose_micro_batches && request.plan.micro_batch_size > 0) {
+    fail("--micro-batches auto chooses the size; leave it or --micro-batch-size out");
   }
-  const Optimizer optimizer = resolve_optimizer(request);
-  Workload workload = resolve_workload(request, task, console);
-  const Model model = models::by_name(workload.model_name, workload.model_options);
-  Placement placement = resolve_placement(request, task, model, profile, console);
-  return {request, task, std::move(workload), std::move(placement), model, optimizer};
-}
-
-Job plan_job(const Setup& setup, const std::optional<Profile>& profile) {
-  if (profile) {
-    Tuning tuning = tune(setup.model, plan_options(setup), *profile, tune_options(setup.request));
-    const Plan chosen = tuning.best.plan;
-    return {setup, chosen, profile, std::move(tuning)};
+  if (request.placement.members > 0 && request.processes().size() > 1) {
+    fail("--ensemble trains all members from one process; start it without mpirun or srun");
   }
-  Job job{setup, plan(setup.model, plan_options(setup))};
-  const std::int64_t limit = setup.request.memory_limit;
-  if (limit > 0 && fullest_device(job.plan) > limit) {
-    refuse(
-        "the plan needs {} on a device, past the --memory-limit of {}; add --micro-batches auto "
-        "or --recompute, or use more stages",
-        bytes_text(fullest_device(job.plan)), bytes_text(limit));
-  }
-  return job;
+  request.placement.device_options = device_options(request, console);
+  request.trainer.on_warning = console.warning_handler();
+  request.trainer.processes = request.processes();
+  request.trainer.autotune_cache = request.trainer.autotune ? autotune_cache_path(console) : "";
+  request.loader.on_warning = own_warnings(request, console);
+  Setup setup{request, task, resolve_optimizer(request.optimizer), named_profile(request),
+              open_for(request, task, replicas, console)};
+  setup.placement = place_for(setup);
+  setup.request.loader.devices = setup.placement.devices;
+  return setup;
 }
 
 Job prepare_job(const Request& request, Task task, Console& console) {
-  std::optional<Profile> profile = named_profile(request);
-  const Setup setup = prepare_setup(request, task, profile, console);
-  if (request.processes.rank() > 0) {
-    return follow_rank_zero(setup);
-  }
-  const bool predicts = (task == Task::bench || task == Task::plan) && !request.no_predict;
-  if (!profile && task != Task::evaluate && (predicts || needs_profile(request))) {
-    // Refuses a wrong request before the wait.
-    static_cast<void>(plan(setup.model, plan_options(setup)));
-    profile = measure_profile(
-        setup, rows_to_profile(setup.model, plan_options(setup), tune_options(request)), console);
+  Setup setup = prepare_setup(request, task, console);
+  const Model& model = setup.classifier.model;
+  const PlanOptions& options = setup.placement.plan;
+  // A prediction is for one model, so an ensemble gets one only if it must be profiled anyway.
+  const bool predicts = (task == Task::bench || task == Task::plan) &&
+                        !request.profile.no_predict && request.placement.members == 0;
+  if (!setup.profile && task != Task::evaluate && request.processes().rank() == 0 &&
+      (predicts || needs_profile(request))) {
+    static_cast<void>(plan(model, options));  // Refuses a wrong request before the wait.
+    setup.profile = measure_profile(setup, rows_to_profile(model, options, request.tune), console);
   }
   stop_if_interrupted();
-  Job job = plan_job(setup, profile);
-  lead_ranks(job);
-  return job;
+  ChosenPlan chosen = choose_plan(model, options, setup.profile, request.tune, request.processes());
+  return {std::move(setup), std::move(chosen)};
 }
 
-std::int64_t fullest_device(const Plan& plan) {
-  std::int64_t bytes = 0;
-  for (const DeviceMemory& memory : plan.memory()) {
-    bytes = std::max(bytes, memory.total());
-  }
-  return bytes;
-}
-
-TrainerOptions trainer_options(const Request& request, std::int64_t steps, Console& console) {
-  TrainerOptions options{.seed = request.seed,
-                         .clip_grad_norm = request.clip_grad_norm,
-                         .graphs = !request.no_graphs,
-                         .autotune = request.autotune,
-                         .autotune_cache = request.autotune ? autotune_cache_path(console) : "",
-                         .on_warning = console.warning_handler(),
-                         .processes = request.processes,
-                         .suggest_precision = false};  // fp32 is no default here.
-  if (request.lr_schedule == "cosine") {
-    options.rate_schedule = CosineRate{.steps = std::max<std::int64_t>(steps, 1)};
-  }
-  return options;
-}
-
-void give_weights(const Job& job, const TensorMap& weights, const std::string& path,
-                  Trainer& trainer) {
-  const std::string& classifier = job.workload.classifier;
-  const bool replaces = job.request.replace_classifier;
+void load_weights(const Setup& setup, Members members) {
   try {
-    trainer.set_weights(weights, replaces ? LoadOptions{.skip = {classifier}} : LoadOptions{});
+    setup.classifier.load_weights(members);
   } catch (const DataError& error) {
-    const std::string cause = error.what();
-    const bool curable = job.task == Task::train && !replaces &&
-                         cause.find(fmt::format(" {}.weight", classifier)) != std::string::npos;
-    refuse(
-        "'{}' does not fit {}: {}{}", path, job.workload.model_name, cause,
-        curable ? fmt::format(", or add --replace-classifier to train a new {}", classifier) : "");
+    fail("'{}' does not fit {}: {}", setup.request.classifier.weights,
+         setup.classifier.description.name, error.what());
   }
 }
 
-Trainer make_trainer(Job& job, std::int64_t steps, Console& console, int traced_steps) {
+Trainers::Trainers(Job& job, Console& console) {
   const Request& request = job.request;
-  TrainerOptions options = trainer_options(request, steps, console);
-  options.traced_steps = traced_steps;
-  compare_ranks(job, steps, console);
-  Trainer trainer(job.plan, job.placement.devices.value(), job.optimizer, options);
-  if (job.workload.weights) {
-    give_weights(job, *job.workload.weights, request.weights, trainer);
-    job.workload.weights.reset();
+  compare_ranks(request, console);
+  if (request.placement.members > 0) {
+    ensemble_.emplace(job.plan, job.placement.devices.value(), request.placement.members,
+                      job.optimizer, request.trainer);
+  } else {
+    trainer_.emplace(job.plan, job.placement.devices.value(), job.optimizer, request.trainer);
   }
-  return trainer;
+  load_weights(job, members());
+  job.classifier.weights.clear();
+  console.line(job_text(job));
 }
 
-int worker_count(const Job& job) {
-  return job.request.workers.value_or(job.placement.devices ? job.placement.devices->spare_cores()
-                                                            : 1);
+ProgressHandler interruptible_progress(Console& console) {
+  return [&console](const Progress& progress) {
+    console.show(progress);
+    stop_if_interrupted();
+  };
 }
 
-LoaderOptions loader_options(const Job& job, Purpose purpose, Console& console) {
-  const Request& request = job.request;
-  return {.batch = request.batch,
-          .purpose = purpose,
-          .shuffle = !request.no_shuffle,
-          .seed = request.seed,
-          .workers = worker_count(job),
-          .shard = purpose == Purpose::train ? shard_of(job.plan, request.processes) : Shard{},
-          .devices = job.placement.devices,
-          .skip_unreadable = request.skip_unreadable,
-          .on_warning = own_warnings(request, console)};
+TimingOptions timing_options(Request& request, TimingOptions defaults, Console& console) {
+  defaults.warmup = request.warmup.value_or(defaults.warmup);
+  defaults.steps = request.training.steps.value_or(defaults.steps);
+  defaults.kept_steps = std::max(defaults.kept_steps, request.output.trace_steps);
+  defaults.loader = request.loader;
+  defaults.on_progress = interruptible_progress(console);
+  if (request.training.cosine_decay) {
+    request.trainer.rate_schedule = CosineRate{.steps = defaults.warmup + defaults.steps};
+  }
+  return defaults;
+}
+
+void warn_if_shared(const Setup& setup, Console& console) {
+  if (is_shared(setup)) {
+    console.warn("the devices share hardware, so these times do not show what separate ones gain");
+  }
 }
 
 }  // namespace millrace::cli

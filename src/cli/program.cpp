@@ -4,16 +4,15 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <new>
 #include <system_error>
 
-#include "cli/command.hpp"
+#include "cli/flags/command.hpp"
 #include "cli/interrupt.hpp"
-#include "cli/outputs.hpp"
 #include "cli/ranks.hpp"
 #include "cli/report.hpp"
-#include "cli/text.hpp"
-#include "cli/values.hpp"
+#include "support/outputs.hpp"
 #include "support/printable.hpp"
 
 namespace millrace::cli {
@@ -30,26 +29,71 @@ void print_result(const std::string& text) {
   }
 }
 
-std::string json_text(const Command& command, Report& report, Gpus gpus) {
-  // A ledger can be large, and an ordered object copies its values as it grows.
-  Json json = Json::object();
-  json.get_ref<Json::object_t&>().reserve(report.json.size() + 4);
-  json["schema_version"] = kSchemaVersion;
-  json["version"] = MILLRACE_VERSION;
-  json["command"] = command.name;
-  for (auto& [key, value] : report.json.get_ref<Json::object_t&>()) {
-    json[key] = std::move(value);
-  }
+std::string json_text(const Command& command, const Report& report, Gpus gpus) {
+  Json json{
+      {"schema_version", kSchemaVersion}, {"version", MILLRACE_VERSION}, {"command", command.name}};
+  json.update(report.json);
   json["hardware"]["simulated"] = gpus == Gpus::simulated;
   // A path need not be UTF-8.
-  return json.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
+  std::string text = json.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+  for (const std::string& object : report.objects) {
+    text.back() =
+        ',';  // In place of the brace that ends the one, and of that which starts the other.
+    text.append(object, 1);
+  }
+  return text + "\n";
+}
+
+std::vector<support::NamedFile> inputs_of(const Request& request) {
+  const ClassifierOptions& classifier = request.classifier;
+  std::vector<support::NamedFile> inputs =
+      support::member_files({"--weights", classifier.weights}, request.placement.members);
+  inputs.insert(inputs.end(),
+                {{"--weights", classifier.weights},
+                 {"--resume", request.training.resume},
+                 {"--data", classifier.data == kSyntheticData ? "" : classifier.data},
+                 {"--class-names", request.class_names_file},
+                 {"--profile", request.profile.path},
+                 {"--schedule", request.plan.custom_schedule ? request.plan.schedule : ""}});
+  // Any file of weights beside an index may be one of its shards.
+  const std::filesystem::path weights = classifier.weights;
+  std::error_code no_folder;
+  for (const auto& entry : std::filesystem::directory_iterator(
+           weights.extension() == ".json" ? std::filesystem::absolute(weights).parent_path()
+                                          : weights,
+           no_folder)) {
+    if (entry.path().extension() == ".safetensors") {
+      inputs.push_back({"--weights", entry.path()});
+    }
+  }
+  return inputs;
+}
+
+/// Checks all outputs before the work, and claims those that the training loop does not.
+std::vector<std::unique_ptr<support::HeldFile>> claim_outputs(const Request& request) {
+  if (request.processes().rank() > 0) {
+    return {};
+  }
+  const OutputFlags& output = request.output;
+  const std::vector<support::NamedFile> own{{"--save-outputs", output.save_outputs},
+                                            {"--save-profile", request.profile.save},
+                                            {"--save-schedule", output.save_schedule},
+                                            {"--trace", output.trace},
+                                            {"--report", output.report},
+                                            {"--csv", output.csv}};
+  const TrainingOptions& training = request.training;
+  std::vector<support::NamedFile> all = support::training_outputs(
+      training.save, request.placement.members, training.checkpoint, training.log);
+  all.insert(all.end(), own.begin(), own.end());
+  support::require_harmless(all, inputs_of(request));
+  return support::claim_all(own);
 }
 
 /// CUDA and NCCL read these once, and no other thread may be running while they are set.
 void set_vendor_variables(const Request& request) {
   // A stage has up to six streams, and streams that share a hardware queue wait for each other.
   ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
-  if (request.no_peer_access) {
+  if (!request.placement.device_options.peer_access) {
     ::setenv("NCCL_P2P_DISABLE", "1", /*replace=*/1);
   }
 }
@@ -83,7 +127,7 @@ int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, 
   if (joins) {
     join_ranks(request, console);
   }
-  const bool prints = request.processes.rank() == 0;
+  const bool prints = request.processes().rank() == 0;
   if (gpus == Gpus::simulated) {
     console.warn("the GPUs are simulated; their times say nothing about real ones");
   }
@@ -96,8 +140,8 @@ int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, 
   Report report = parsed.command->run(request, console);
   stop_if_interrupted();
   if (prints) {
-    print_result(request.json ? json_text(*parsed.command, report, gpus)
-                              : support::printable_lines(report.text) + report.drawn);
+    print_result(request.output.json ? json_text(*parsed.command, report, gpus)
+                                     : support::printable_lines(report.text) + report.drawn);
   }
   return report.failed ? kFailed : 0;
 }
@@ -115,10 +159,10 @@ int run_program(int argc, const char* const* argv, Gpus gpus) {
     return run_command(argc, argv, gpus, request, console);
   } catch (const Interrupted& interrupt) {
     return stop(interrupt.what(), interrupt.exit_status());
+  } catch (const UnreadableImage& error) {
+    return stop(error.what() + std::string(", or add --skip-unreadable"), kRefused);
   } catch (const InvalidArgument& error) {
-    const std::string message = error.what();
-    const bool skippable = message.starts_with("the image '");
-    return stop(message + (skippable ? ", or add --skip-unreadable" : ""), kRefused);
+    return stop(error.what(), kRefused);
   } catch (const std::bad_alloc&) {
     return stop("the host is out of memory; use a smaller batch, model or data set", kFailed);
   } catch (const std::exception& error) {

@@ -6,9 +6,7 @@
 #include <set>
 #include <thread>
 
-#include "cli/flags.hpp"
 #include "cli/report.hpp"
-#include "cli/text.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -37,27 +35,12 @@ void pass_on_warnings(const Processes& processes, Console& console) {
 
 }  // namespace
 
-FlagGroup process_flags(Request& request) {
-  const auto store_timeout = [&request](const std::string& text) {
-    const double seconds = parse_real(text);
-    if (seconds <= 0) {
-      refuse("'{}' is no time; give the seconds, above 0", text);
-    }
-    request.timeout = seconds;
-  };
-  return {
-      "Failures",
-      {{"--timeout", "SECONDS",
-        "End the job when a rank is dead or missing, or NCCL is stuck, for this long (default 60)",
-        store_timeout}}};
-}
-
 void join_ranks(Request& request, Console& console) {
-  request.processes =
-      Processes::from_launcher({.timeout_seconds = request.timeout, .on_failure = end_job});
-  if (request.processes.rank() > 0) {
+  request.placement.processes = Processes::from_launcher(
+      {.timeout_seconds = request.placement.device_options.timeout_seconds, .on_failure = end_job});
+  if (request.processes().rank() > 0) {
     console.set_silent(true);
-    request.save = request.save_profile = request.trace = request.report = request.log = "";
+    request.profile.save = request.output.trace = request.output.report = "";
   }
 }
 
@@ -71,7 +54,7 @@ int launched_rank() {
 }
 
 WarningHandler own_warnings(const Request& request, Console& console) {
-  const int rank = request.processes.rank();
+  const int rank = request.processes().rank();
   if (rank == 0) {
     return console.warning_handler();
   }
@@ -80,67 +63,27 @@ WarningHandler own_warnings(const Request& request, Console& console) {
   };
 }
 
-void lead_ranks(const Job& job) {
-  Json choices;
-  if (job.tuning) {
-    const PlanOptions& chosen = job.plan.options();
-    choices = {{"split_before", chosen.split_before},
-               {"micro_batches", chosen.micro_batches},
-               {"micro_batch_size", chosen.micro_batch_size},
-               {"schedule", chosen.schedule},
-               {"chunks", chosen.chunks},
-               {"recompute", chosen.recompute}};
-  }
-  static_cast<void>(job.request.processes.all_gather(choices.dump()));
-}
-
-Job follow_rank_zero(const Setup& setup) {
-  const Json choices = Json::parse(setup.request.processes.all_gather("").front());
-  PlanOptions options = plan_options(setup);
-  if (!choices.is_null()) {
-    choices["split_before"].get_to(options.split_before);
-    choices["micro_batches"].get_to(options.micro_batches);
-    choices["micro_batch_size"].get_to(options.micro_batch_size);
-    choices["schedule"].get_to(options.schedule);
-    choices["chunks"].get_to(options.chunks);
-    choices["recompute"].get_to(options.recompute);
-  }
-  Job job{setup, plan(setup.model, options)};
-  job.workload.data.test.reset();  // Rank 0 scores it.
-  return job;
-}
-
-void compare_ranks(const Job& job, std::int64_t steps, Console& console) {
-  const Request& request = job.request;
-  if (request.processes.size() == 1) {
-    return;
-  }
-  pass_on_warnings(request.processes, console);
-  request.processes.require_same_data(*job.workload.data.train);
-  request.processes.require_same({{"the steps", std::to_string(steps)},
-                                  {"--checkpoint", request.checkpoint.empty() ? "none" : "given"},
-                                  {"--checkpoint-every", std::to_string(request.checkpoint_every)},
-                                  {"--eval-every", std::to_string(request.eval_every)},
-                                  {"--resume", request.resumed ? "found" : "none"},
-                                  {"shuffling", request.no_shuffle ? "off" : "on"},
-                                  {"--augment", request.augment ? "on" : "off"},
-                                  {"--no-flip", request.no_flip ? "given" : "none"},
-                                  {"--skip-unreadable", request.skip_unreadable ? "on" : "off"},
-                                  {"--weights", job.workload.weights ? "given" : "none"}});
+void compare_ranks(const Request& request, Console& console) {
+  const ClassifierOptions& classifier = request.classifier;
+  pass_on_warnings(request.processes(), console);
+  request.processes().require_same({{"--augment", classifier.augment ? "on" : "off"},
+                                    {"--no-flip", classifier.flip ? "none" : "given"},
+                                    {"--weights", classifier.weights.empty() ? "none" : "given"}});
 }
 
 void report_failure(const Request& request, const std::string& message, int status,
                     Console& console) {
-  const int rank = request.processes.rank();
+  const int rank = request.processes().rank();
   if (rank > 0) {
     // Most failures meet all ranks alike. Rank 0 then reports it, which ends this process.
-    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(request.timeout / 2, 2.0)));
+    std::this_thread::sleep_for(std::chrono::duration<double>(
+        std::min(request.placement.device_options.timeout_seconds / 2, 2.0)));
     console.set_silent(false);
   }
   console.line(rank > 0 ? fmt::format("millrace: rank {}: {}", rank, message)
                         : "millrace: " + message);
   print_last_words();
-  request.processes.abandon(message, status);
+  request.placement.processes.abandon(message, status);
 }
 
 }  // namespace millrace::cli

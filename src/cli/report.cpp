@@ -1,178 +1,262 @@
 #include "cli/report.hpp"
 
-#include "cli/text.hpp"
-#include "cli/values.hpp"
-
 namespace millrace::cli {
 namespace {
 
-constexpr int kMostCutsInALine = 8;
-
-Json path_json(const std::string& path) {
-  return path.empty() ? Json() : Json(path);
-}
-
-void add_workload_settings(const Job& job, Json& settings) {
-  const models::Options& model = job.workload.model_options;
-  settings["model"] = job.workload.model_name;
-  settings["classes"] = model.classes;
-  settings["image_size"] = Shape{model.image_size.height, model.image_size.width};
-  settings["channels"] = model.channels;
+void add_classifier_settings(const Job& job, Json& settings) {
+  const ModelDescription& model = job.classifier.description;
+  const ClassifierOptions& asked = job.request.classifier;
+  const LoaderOptions& loader = job.request.loader;
+  settings["model"] = model.name;
+  settings["classes"] = model.classes.value();
+  settings["image_size"] = Shape{model.image_size.value().height, model.image_size.value().width};
+  settings["channels"] = model.channels.value();
   settings["widths"] = model.widths.empty() ? Json() : Json(model.widths);
-  settings["loss"] = job.request.loss;
-  settings["weights"] = path_json(job.request.weights);
-  settings["seed"] = job.request.seed;
-  settings["data"] = job.request.data;
-  settings["mean"] = model.input.mean;
-  settings["deviation"] = model.input.deviation;
-  const DatasetOptions& data = job.workload.data_options;
-  settings["class_names"] = job.workload.data.train->class_names();
-  settings["crop_fraction"] =
-      job.workload.data.crop_fraction ? Json(*job.workload.data.crop_fraction) : Json();
-  settings["interpolation"] = interpolation_text(data.interpolation);
-  settings["skip_unreadable"] = job.request.skip_unreadable;
-  settings["workers"] = worker_count(job);
+  settings["loss"] = asked.loss == models::Loss::mse ? "mse" : "cross-entropy";
+  settings["weights"] = asked.weights.empty() ? Json() : Json(asked.weights);
+  settings["seed"] = job.request.trainer.seed;
+  settings["data"] = asked.data;
+  settings["mean"] = model.mean;
+  settings["deviation"] = model.deviation;
+  settings["class_names"] = model.class_names;
+  settings["crop_fraction"] = model.crop_fraction ? Json(*model.crop_fraction) : Json();
+  settings["interpolation"] = support::interpolation_text(model.interpolation.value());
+  settings["skip_unreadable"] = loader.skip_unreadable;
+  settings["workers"] =
+      loader.workers > 0 ? loader.workers : (loader.devices ? loader.devices->spare_cores() : 1);
 }
 
 void add_plan_settings(const Job& job, Json& settings) {
+  const Request& request = job.request;
   const PlanOptions& plan = job.plan.options();
   settings["devices"] = device_names(job.placement);
-  settings.update(schedule_settings(job.request, job.plan));
+  settings.update(schedule_settings(job.plan));
   settings["split_before"] = plan.split_before;
   settings["replicas"] = plan.replicas;
-  settings["processes"] = job.request.processes.size();
+  settings["processes"] = request.processes().size();
   settings["batch"] = plan.batch;
   settings["micro_batch_size"] = job.plan.micro_batch_rows().front();
   settings["recompute"] = plan.recompute;
-  settings["memory_limit"] = job.request.memory_limit > 0 ? Json(job.request.memory_limit) : Json();
+  settings["memory_limit"] =
+      request.tune.memory_limit > 0 ? Json(request.tune.memory_limit) : Json();
   settings["profile"] = job.profile ? Json(job.profile->source()) : Json();
   settings["precision"] = to_string(plan.precision);
   settings["workspace_bytes"] = plan.workspace_bytes;
-  settings["graphs"] = !job.request.no_graphs;
-  settings["autotune"] = job.request.autotune;
-  settings["peer_access"] = !job.request.no_peer_access;
-  settings["pin_threads"] = job.request.pin_threads;
+  settings["graphs"] = request.trainer.graphs;
+  settings["autotune"] = request.trainer.autotune;
+  settings["peer_access"] = request.placement.device_options.peer_access;
+  settings["pin_threads"] = request.placement.device_options.pin_threads;
 }
 
 void add_training_settings(const Job& job, Json& settings) {
-  settings["optimizer"] = job.request.optimizer;
-  settings["lr"] = job.request.lr;
-  settings["lr_schedule"] = job.request.lr_schedule;
-  settings["shard_optimizer"] = job.request.shard_optimizer;
-  settings["momentum"] = job.request.momentum;
+  const Request& request = job.request;
+  const std::vector<ParameterGroup>& frozen = request.plan.parameter_groups;
+  settings["optimizer"] = request.optimizer.name;
+  settings["lr"] = request.optimizer.lr;
+  settings["lr_schedule"] = request.training.cosine_decay ? "cosine" : "constant";
+  settings["shard_optimizer"] = request.plan.shard_optimizer;
+  settings["momentum"] = request.optimizer.momentum;
   settings["weight_decay"] =
       std::visit([](const auto& optimizer) { return optimizer.weight_decay; }, job.optimizer);
-  settings["clip_grad_norm"] = job.request.clip_grad_norm;
-  settings["freeze"] = job.request.freeze;
-  settings["shuffle"] = !job.request.no_shuffle;
-  settings["augment"] = job.request.augment;
-  settings["flip"] = job.request.augment && !job.request.no_flip;
+  settings["clip_grad_norm"] = request.trainer.clip_grad_norm;
+  settings["freeze"] = frozen.empty() ? Json::array() : Json(frozen[0].names);
+  settings["shuffle"] = request.loader.shuffle;
+  settings["augment"] = request.classifier.augment;
+  settings["flip"] = request.classifier.augment && request.classifier.flip;
 }
 
-std::string with_note(const std::string& text, const Plan& plan) {
-  const std::string note = plan.batch_norm_note();
-  return note.empty() ? text : text + "\n" + note;
+/// Adds `members`, which take the devices in turn, and counts all of them in `device_bytes`.
+void add_members(const Job& job, Json& json) {
+  const std::vector<std::string> names = device_names(job.placement);
+  std::vector<std::int64_t> bytes(names.size(), 0);
+  std::size_t entry = 0;
+  for (int member = 0; member < job.request.placement.members; ++member) {
+    Json& own = json["members"].emplace_back(Json{{"seed", job.request.trainer.seed + member}});
+    for (const DeviceMemory& memory : job.plan.memory()) {
+      own["devices"].push_back(names[entry]);
+      bytes[entry] += memory.total();
+      entry = (entry + 1) % names.size();
+    }
+  }
+  json["settings"]["ensemble"] = job.request.placement.members;
+  json["device_bytes"] = bytes;
+}
+
+std::string pipeline_text(const Job& job, std::string copies) {
+  const std::string devices = joined(device_names(job.placement), ",");
+  if (job.request.placement.members > 0) {
+    copies = counted(job.request.placement.members, "member");
+  }
+  if (!copies.empty()) {
+    return fmt::format("{} on {}, each with {}", copies, devices, summary_text(job.plan));
+  }
+  const int processes = job.request.processes().size();
+  const std::string rank = processes > 1 ? fmt::format(" in {} processes, rank 0", processes) : "";
+  return summary_text(job.plan, devices.empty() ? "" : rank + " on " + devices);
+}
+
+std::optional<Tuning> with_cut_open(const Job& job) {
+  if (job.request.plan.split_before.empty()) {
+    return job.tuning;
+  }
+  PlanOptions options = job.plan.options();
+  options.split_before.clear();
+  try {
+    return tune(job.classifier.model, options, job.profile.value(),
+                {.memory_limit = job.request.tune.memory_limit});
+  } catch (const OutOfMemory&) {
+    return job.tuning;  // The named cut fits the limit, and the faster ones do not.
+  }
 }
 
 }  // namespace
 
-std::string schedule_name(const Request& request, const Plan& plan) {
-  return request.custom_schedule ? request.schedule : plan.options().schedule;
-}
-
-Json schedule_settings(const Request& request, const Plan& plan) {
-  Json settings;
-  settings["stages"] = plan.options().stages;
-  settings["chunks"] = plan.options().chunks;
-  settings["schedule"] = schedule_name(request, plan);
-  settings["micro_batches"] = plan.schedule().micro_batches;
-  return settings;
+Json schedule_settings(const Plan& plan) {
+  return {{"stages", plan.options().stages},
+          {"chunks", plan.options().chunks},
+          {"schedule", plan.options().schedule},
+          {"micro_batches", plan.schedule().micro_batches}};
 }
 
 Report job_report(const Job& job) {
   Json settings;
-  add_workload_settings(job, settings);
+  add_classifier_settings(job, settings);
   add_plan_settings(job, settings);
   if (job.task != Task::evaluate) {
     add_training_settings(job, settings);
   }
-  Json hardware;
-  hardware["devices"] = Json::array();
-  for (const DeviceInfo& device : infos_of(job.placement)) {
-    hardware["devices"].push_back(device_json(device));
-  }
-  hardware["cores"] = job.placement.cores;
-  hardware["shared"] = shares_hardware(job.placement);
-
   Report report;
   report.json["settings"] = settings;
-  report.json["hardware"] = hardware;
-  report.json["parameters"] = job.model.parameter_count();
+  report.json["hardware"] = {{"devices", Json::parse(to_json(job.placement.infos()))},
+                             {"cores", job.placement.cores},
+                             {"shared", is_shared(job)}};
+  report.json["parameters"] = job.classifier.model.parameter_count();
   for (const DeviceMemory& memory : job.plan.memory()) {
     report.json["device_bytes"].push_back(memory.total());
+  }
+  if (job.request.placement.members > 0) {
+    add_members(job, report.json);
   }
   return report;
 }
 
-Json device_json(const DeviceInfo& device) {
-  Json json;
-  json["name"] = device.name;
-  json["description"] = device.description;
-  json["total_bytes"] = device.total_bytes;
-  json["threads"] = device.threads;
-  json["precisions"] = Json::array();
-  for (const Precision precision : device.precisions) {
-    json["precisions"].push_back(to_string(precision));
+std::vector<std::pair<std::string, std::string>> listed_settings(const Json& settings) {
+  std::vector<std::pair<std::string, std::string>> listed;
+  for (const auto& item : settings.items()) {
+    const Json& value = item.value();
+    if (!value.empty()) {
+      listed.emplace_back(item.key(),
+                          value.is_string()
+                              ? value.get<std::string>()
+                              : value.dump(-1, ' ', false, Json::error_handler_t::replace));
+    }
   }
-  json["peers"] = device.peers;
-  json["uuid"] = device.uuid.empty() ? Json() : Json(device.uuid);
-  json["problem"] = device.problem.empty() ? Json() : Json(device.problem);
-  return json;
+  return listed;
+}
+
+std::vector<std::string> device_names(const Placement& placement) {
+  std::vector<std::string> names;
+  for (const DeviceInfo& device : placement.infos()) {
+    names.push_back(device.name);
+  }
+  return names;
+}
+
+bool is_shared(const Setup& setup) {
+  const PlanOptions& plan = setup.placement.plan;
+  const std::int64_t entries =
+      std::int64_t{setup.request.placement.members} * plan.stages * plan.replicas;
+  return setup.placement.shares_hardware() || entries > std::ssize(setup.placement.infos());
 }
 
 std::string model_text(const Setup& setup) {
-  const models::Options& model = setup.workload.model_options;
-  return fmt::format("{}: {} parameters, {}x{}x{} images, {} classes", setup.workload.model_name,
-                     setup.model.parameter_count(), model.image_size.height, model.image_size.width,
-                     model.channels, model.classes);
+  const ModelDescription& model = setup.classifier.description;
+  return fmt::format("{}: {} parameters, {}x{}x{} images, {} classes", model.name,
+                     setup.classifier.model.parameter_count(), model.image_size.value().height,
+                     model.image_size.value().width, model.channels.value(), model.classes.value());
 }
 
-std::string job_text(const Job& job) {
-  return with_note(model_text(job) + "\n" + pipeline_text(job), job.plan);
+std::string job_text(const Job& job, std::string copies) {
+  const std::string note = job.plan.batch_norm_note();
+  return model_text(job) + "\n" + pipeline_text(job, std::move(copies)) +
+         (note.empty() ? "" : "\n" + note);
 }
 
-std::string copies_text(const std::string& lead, Job job) {
-  const std::string devices = joined(device_names(job.placement), ",");
-  job.placement.devices.reset();
-  return with_note(
-      fmt::format("{}\n{} on {}, each with {}", model_text(job), lead, devices, pipeline_text(job)),
-      job.plan);
+Json report_scores(const Scores& scores, const std::string& lead, Report& report) {
+  const auto add_line = [&](const std::string& name, const Evaluation& one) {
+    report.text += fmt::format("{}accuracy {:.2f}% ({} of {}), loss {:.4f}\n", name,
+                               100 * one.accuracy(), one.correct, one.total, one.loss);
+  };
+  Json json = Json::parse(to_json(scores));
+  for (std::size_t member = 0; member < scores.members.size(); ++member) {
+    add_line(fmt::format("member {:<5}", member), scores.members[member]);
+    report.json["members"][member]["eval"] = json["members"][member];
+  }
+  add_line(scores.members.empty() ? lead : "averaged    ", scores);
+  json.erase("members");
+  return json;
 }
 
-std::string pipeline_text(const Job& job) {
-  const PlanOptions& plan = job.plan.options();
-  const int stages = job.plan.schedule().stages;
-  std::string text = counted(stages, "stage");
-  if (stages > plan.stages) {
-    text += " over " + counted(plan.stages, "device");
+Study study_of(const Job& job, const std::vector<Timeline>& steps) {
+  const std::vector<DeviceInfo> devices = job.placement.infos();
+  Study study{.plan = job.plan,
+              .title = model_text(job) + "; " + pipeline_text(job, ""),
+              .settings = listed_settings(job_report(job).json["settings"]),
+              .shared_hardware = is_shared(job),
+              .simulated = job.request.simulated_gpus && job.request.profile.gpu.empty() &&
+                           (devices.empty() || devices[0].threads == 0)};
+  // Any member of an ensemble may be the one that is shown, so its devices go by number.
+  for (std::size_t i = 0; job.request.placement.members == 0 && i < devices.size(); ++i) {
+    study.device_names.push_back(
+        devices[i].name + ", " + devices[i].description +
+        (devices[i].threads > 0 ? ", " + counted(devices[i].threads, "thread") : ""));
   }
-  if (stages > 1) {
-    text +=
-        fmt::format(" ({}{})", schedule_name(job.request, job.plan),
-                    stages <= kMostCutsInALine ? ", cut before " + joined(plan.split_before) : "");
+  if (!steps.empty()) {
+    study.measured = median_step(steps);
   }
-  if (plan.replicas > 1) {
-    text += fmt::format(" x {} replicas", plan.replicas);
+  if (job.tuning) {
+    study.predicted = job.tuning->best.timeline;
+    study.alternatives = with_cut_open(job);
+    study.reasons = job.tuning->reasons;
   }
-  if (job.placement.devices) {
-    const int processes = job.request.processes.size();
-    text += processes > 1 ? fmt::format(" in {} processes, rank 0", processes) : "";
-    text += " on " + joined(device_names(job.placement), ",");
+  return study;
+}
+
+void report_step(const Request& request, const Study& study, Report& report) {
+  const Timeline& step = study.measured ? *study.measured : study.predicted.value();
+  report.drawn += "\n" + timeline_text(step, output_style()) + "\n" + breakdown_text(step);
+  if (study.has_model) {
+    report.drawn += "\n" + ledger_text(step);
   }
-  return text + fmt::format("; batch {} in {}{}; {}{}", plan.batch,
-                            counted(job.plan.schedule().micro_batches, "micro-batch"),
-                            plan.replicas > 1 ? " per replica" : "", to_string(plan.precision),
-                            plan.recompute ? "; recomputing" : "");
+  report_findings(study, report);
+  if (request.output.json) {  // A large plan has a hundred thousand spans.
+    report.objects.push_back(to_json(step));
+  }
+}
+
+void report_findings(const Study& study, Report& report) {
+  const int columns = output_style().columns;
+  const std::vector<std::string> found = findings(study);
+  report.json["findings"] = found;
+  report.json["reasons"] = study.reasons;
+  if (!study.reasons.empty()) {
+    report.drawn += "\nfrom the planner:\n" + support::bullets_text(study.reasons, columns);
+  }
+  report.drawn += "\nfindings:\n" + support::bullets_text(found, columns);
+}
+
+void write_pictures(const Request& request, const Study& study, const std::vector<Timeline>& steps,
+                    Console& console) {
+  const OutputFlags& output = request.output;
+  if (!output.trace.empty()) {
+    const std::int64_t kept = std::min<std::int64_t>(std::ssize(steps), output.trace_steps);
+    write_trace(output.trace, {steps.end() - kept, steps.end()}, study.device_names);
+    console.line(fmt::format("saved a trace of {} to {}", counted(kept, "step"), output.trace));
+  }
+  if (!output.report.empty()) {
+    write_report(output.report, study);
+    console.line("saved the report to " + output.report);
+  }
 }
 
 }  // namespace millrace::cli

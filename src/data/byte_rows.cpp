@@ -45,14 +45,14 @@ class ByteDataset final : public Dataset {
   InputOptions input_;
 };
 
-/// The mean and deviation of each of `groups` interleaved groups, on the scale from 0 to 1.
-InputOptions measure_pixels(std::span<const std::uint8_t> pixels, std::size_t groups) {
+/// The mean and deviation of each of `channels` interleaved channels, on the scale from 0 to 1.
+InputOptions measure_pixels(std::span<const std::uint8_t> pixels, std::size_t channels) {
   InputOptions input{.dtype = DType::uint8};
-  const double count = static_cast<double>(pixels.size()) / static_cast<double>(groups);
-  for (std::size_t group = 0; group < groups; ++group) {
+  const double count = static_cast<double>(pixels.size()) / static_cast<double>(channels);
+  for (std::size_t channel = 0; channel < channels; ++channel) {
     std::uint64_t sum = 0;
     std::uint64_t squares = 0;
-    for (std::size_t at = group; at < pixels.size(); at += groups) {
+    for (std::size_t at = channel; at < pixels.size(); at += channels) {
       const std::uint64_t pixel = pixels[at];
       sum += pixel;
       squares += pixel * pixel;

@@ -56,9 +56,10 @@ std::vector<std::int64_t> labels_of(const std::vector<std::string>& names, const
     }
   }
   if (!unknown.empty()) {
-    support::fail<DataError>("'{}' has the class{} {}, not among {} ({}); rename or remove {}",
-                             path, unknown.size() > 1 ? "es" : "", support::join(unknown, 5),
-                             known_as, support::join(known, 5), unknown.size() > 1 ? "them" : "it");
+    support::fail<UnknownClass>("'{}' has the class{} {}, not among {} ({}); rename or remove {}",
+                                path, unknown.size() > 1 ? "es" : "", support::join(unknown, 5),
+                                known_as, support::join(known, 5),
+                                unknown.size() > 1 ? "them" : "it");
   }
   return labels;
 }

@@ -4,7 +4,15 @@
 #include <string>
 #include <vector>
 
+#include <millrace/error.hpp>
+
 namespace millrace::data {
+
+/// The data has a class that is not among the known ones.
+class UnknownClass : public DataError {
+ public:
+  using DataError::DataError;
+};
 
 /// Throws DataError unless the names are distinct and are text that weights can store. `source`
 /// says where they are from.

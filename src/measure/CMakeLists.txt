@@ -1,3 +1,4 @@
 millrace_library(millrace_measure
-  SOURCES links.cpp profiler.cpp scaling.cpp scaling_account.cpp scaling_diagnosis.cpp
-  LINKS millrace_train millrace_backend)
+  SOURCES choose_plan.cpp links.cpp profiler.cpp scaling.cpp scaling_account.cpp
+          scaling_diagnosis.cpp sweep.cpp timing.cpp
+  LINKS millrace_training_loop)

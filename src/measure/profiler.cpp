@@ -14,7 +14,7 @@
 #include "plan/predict/profile.hpp"
 #include "support/statistics.hpp"
 #include "support/text.hpp"
-#include "train/engine.hpp"
+#include "train/trainer_impl.hpp"
 
 namespace millrace {
 namespace {
@@ -51,22 +51,22 @@ TensorMap noise_batch(const Model& model, std::int64_t rows) {
 class Probe {
  public:
   Probe(const Plan& plan, const Devices& device, const Optimizer& optimizer, const Batch& batch)
-      : engine_(plan, device, optimizer, {.graphs = false}),
+      : trainer_(plan, device, optimizer, {.graphs = false}),
         program_(plan.program()),
-        stream_(engine_.resources().compute_stream(0)),
-        eager_(engine_.resources(), nn::kind_of(optimizer), state_count(optimizer)) {
+        stream_(trainer_.impl().resources.compute_stream(0)),
+        eager_(trainer_.impl().resources, nn::kind_of(optimizer), state_count(optimizer)) {
     // A real step leaves valid inputs and optimizer settings behind, and touches all the memory.
-    engine_.forward_backward(batch, Accumulate::last);
-    engine_.update();
+    trainer_.forward_backward(batch, Accumulate::last);
+    trainer_.update();
   }
 
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
-  ~Probe() { engine_.resources().quiesce(); }
+  ~Probe() { trainer_.impl().resources.quiesce(); }
 
   /// Readies passes over as many rows as the plan's or fewer, in the same buffers.
   void add_size(std::int64_t rows) {
-    engine_.executor().synchronize();
+    trainer_.impl().executor.synchronize();
     Series& series = series_[rows];
     for (const Phase phase : {Phase::forward, Phase::backward}) {
       for (int index = 0; index < std::ssize(program_.training[0].instructions(phase)); ++index) {
@@ -75,7 +75,7 @@ class Probe {
                                    .phase = phase,
                                    .first_instruction = index,
                                    .end_instruction = index + 1});
-        engine_.resources().prepare(kTraining, series.commands.back());
+        trainer_.impl().resources.prepare(kTraining, series.commands.back());
       }
     }
     series.samples.resize(series.commands.size());
@@ -84,7 +84,7 @@ class Probe {
         eager_.enqueue(kTraining, command);
       }
     };
-    const core::Traits traits = engine_.resources().device(0).traits();
+    const core::Traits traits = trainer_.impl().resources.device(0).traits();
     if (traits.needs_warm_up) {
       enqueue_all();
     }
@@ -178,7 +178,7 @@ class Probe {
 
   void mark(std::size_t index) {
     while (events_.size() <= index) {
-      events_.push_back(engine_.resources().device(0).create_event(core::EventKind::timing));
+      events_.push_back(trainer_.impl().resources.device(0).create_event(core::EventKind::timing));
     }
     stream_.record(*events_[index]);
   }
@@ -187,7 +187,7 @@ class Probe {
     return events_[second]->seconds_since(*events_[first]);
   }
 
-  training::Engine engine_;
+  Trainer trainer_;
   const planning::Program& program_;
   core::Stream& stream_;
   runtime::EagerLauncher eager_;

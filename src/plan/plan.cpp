@@ -156,4 +156,12 @@ std::vector<DeviceMemory> Plan::memory() const {
   return memory;
 }
 
+std::int64_t Plan::fullest_device_bytes() const {
+  std::int64_t bytes = 0;
+  for (const DeviceMemory& device : memory()) {
+    bytes = std::max(bytes, device.total());
+  }
+  return bytes;
+}
+
 }  // namespace millrace

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "plan/predict/tuning.hpp"
 #include "report/html.hpp"
 #include "report/tables.hpp"
 #include "report/words.hpp"
@@ -100,7 +99,7 @@ std::string figures_html(const Study& study, const Timeline& step) {
   if (study.has_model && step.step_seconds > 0) {
     const double rate = static_cast<double>(study.plan.options().batch) / step.step_seconds;
     add("samples a second", fmt::format("{:.{}f}", rate, rate < 100 ? 1 : 0));
-    add("fullest device", support::format_bytes(planning::fullest_device_bytes(study.plan)));
+    add("fullest device", support::format_bytes(study.plan.fullest_device_bytes()));
   }
   return "<dl class='figures'>" + text + "</dl>\n";
 }
@@ -153,7 +152,7 @@ std::string memory_html(const Plan& plan) {
   Table table{.rows = {{"device", "weights", "gradients", "optimizer", "activations", "workspace",
                         "total"}}};
   std::vector<std::string> bars;
-  const auto fullest = static_cast<double>(planning::fullest_device_bytes(plan));
+  const auto fullest = static_cast<double>(plan.fullest_device_bytes());
   const std::vector<DeviceMemory> devices = plan.memory();
   for (int device = 0; device < plan.device_count() / plan.options().replicas; ++device) {
     const DeviceMemory& memory = devices[device];

@@ -1,2 +1,3 @@
-millrace_library(millrace_support SOURCES file.cpp json.cpp printable.cpp table.cpp text.cpp
+millrace_library(millrace_support
+  SOURCES file.cpp json.cpp outputs.cpp printable.cpp table.cpp text.cpp values.cpp
   LINKS ${MILLRACE_FMT} nlohmann_json::nlohmann_json)

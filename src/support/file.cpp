@@ -211,6 +211,25 @@ void Replacement::fail_to_write() const {
       path_, last_system_error());
 }
 
+std::string plain_path(const std::string& path) {
+  const std::filesystem::path absolute = std::filesystem::absolute(path);
+  std::error_code failed;
+  const std::filesystem::path plain = std::filesystem::weakly_canonical(absolute, failed);
+  return failed ? absolute : plain;
+}
+
+bool same_file(const std::string& first, const std::string& second) {
+  std::error_code missing;
+  return !first.empty() && !second.empty() &&
+         (plain_path(first) == plain_path(second) ||
+          std::filesystem::equivalent(first, second, missing));
+}
+
+bool exists(const std::string& path) {
+  std::error_code unreadable;
+  return std::filesystem::exists(path, unreadable);
+}
+
 void replace_file(const std::string& path, std::string_view contents) {
   Replacement file(path);
   file.append(std::as_bytes(std::span(contents)));

@@ -78,6 +78,13 @@ class Replacement {
   std::optional<HeldFile> temporary_;
 };
 
+/// Absolute, and with the links followed as far as it exists.
+std::string plain_path(const std::string& path);
+/// False if one of them is empty. They need not exist.
+bool same_file(const std::string& first, const std::string& second);
+/// False also if that cannot be found out.
+bool exists(const std::string& path);
+
 /// Replaces a file atomically.
 void replace_file(const std::string& path, std::string_view contents);
 

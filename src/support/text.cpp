@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <iterator>
 #include <sstream>
+#include <utility>
 
 namespace millrace::support {
 
@@ -20,13 +21,38 @@ std::string format_bytes(std::int64_t bytes) {
   return fmt::format("{:.{}f} {}", amount, unit == 0 ? 0 : 1, kUnits[unit]);
 }
 
-std::string join(const std::vector<std::string>& words, std::size_t limit) {
+std::string counted(std::int64_t count, const std::string& noun) {
+  const char* plural = noun.ends_with("ch") ? "es" : "s";
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
+}
+
+std::string joined(const std::vector<std::string>& words, const std::string& separator) {
   std::string text;
-  for (std::size_t i = 0; i < words.size() && i < limit; ++i) {
-    text += (i == 0 ? "" : ", ") + words[i];
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    text += i == 0 ? words[i] : separator + words[i];
   }
-  if (words.size() > limit) {
-    text += fmt::format(" and {} more", words.size() - limit);
+  return text;
+}
+
+std::string join(const std::vector<std::string>& words, std::size_t limit) {
+  if (words.size() <= limit) {
+    return joined(words);
+  }
+  return fmt::format("{} and {} more", joined({words.data(), words.data() + limit}),
+                     words.size() - limit);
+}
+
+std::string bullets_text(const std::vector<std::string>& sentences, int columns) {
+  std::string text;
+  for (const std::string& sentence : sentences) {
+    std::string line = "-";
+    for (const std::string& word : words_of(sentence)) {
+      if (line.size() > 1 && std::ssize(line) + 1 + std::ssize(word) > columns) {
+        text += std::exchange(line, " ") + "\n";
+      }
+      line += " " + word;
+    }
+    text += line + "\n";
   }
   return text;
 }

@@ -105,6 +105,51 @@ const planning::Program& agreed(const planning::Program& program, const Devices&
   return program;
 }
 
+void fail_together(const Processes& processes, std::int64_t step,
+                   const std::function<void()>& action) {
+  std::exception_ptr own;
+  std::string report;  // A letter for the type, then the message.
+  const auto note = [&](char type, const std::exception& error) {
+    own = std::current_exception();
+    report = type + std::string(error.what());
+  };
+  try {
+    action();
+  } catch (const NumericError& error) {
+    note('N', error);
+  } catch (const UnreadableImage& error) {
+    note('U', error);
+  } catch (const DataError& error) {
+    note('D', error);
+  } catch (const InvalidArgument& error) {
+    note('I', error);
+  } catch (const std::exception& error) {
+    note('E', error);
+  }
+  const std::vector<std::string> reports = processes.all_gather(report);
+  if (own) {
+    std::rethrow_exception(own);
+  }
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    if (reports[rank].empty()) {
+      continue;
+    }
+    const std::string message = fmt::format("rank {}: {}", rank, reports[rank].substr(1));
+    switch (reports[rank].front()) {
+      case 'N':
+        throw NumericError(message, step);
+      case 'U':
+        throw UnreadableImage(message);
+      case 'D':
+        throw DataError(message);
+      case 'I':
+        throw InvalidArgument(message);
+      default:
+        throw Error(message);
+    }
+  }
+}
+
 void require_same_weights(const TensorMap& weights, const Processes& processes) {
   if (processes.size() == 1) {
     return;

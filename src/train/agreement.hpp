@@ -15,4 +15,9 @@ const planning::Program& agreed(const planning::Program& program, const Devices&
 
 void require_same_weights(const TensorMap& weights, const Processes& processes);
 
+/// Joint. Runs `action`, and makes all processes throw if it throws in any, so that they stay in
+/// step. `step` is that of a NumericError.
+void fail_together(const Processes& processes, std::int64_t step,
+                   const std::function<void()>& action);
+
 }  // namespace millrace::training

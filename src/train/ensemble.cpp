@@ -3,8 +3,8 @@
 #include "support/text.hpp"
 #include "train/average.hpp"
 #include "train/batch_ring.hpp"
-#include "train/engine.hpp"
 #include "train/evaluation.hpp"
+#include "train/trainer_impl.hpp"
 
 namespace millrace {
 namespace {
@@ -35,11 +35,11 @@ Ensemble::Ensemble(const Plan& plan, const Devices& devices, int members,
   TrainerOptions own = options;
   for (int index = 0; index < members; ++index, ++own.seed) {
     own.suggest_precision = options.suggest_precision && index == 0;
-    const Devices group = devices.slice(index % (devices.size() / width) * width, width);
+    const Devices own_devices = devices.slice(index % (devices.size() / width) * width, width);
     const std::string owner =
-        fmt::format("member {} (seed {}, on {}): ", index, own.seed, group.info(0).name);
+        fmt::format("member {} (seed {}, on {}): ", index, own.seed, own_devices.info(0).name);
     try {
-      members_.emplace_back(plan, group, optimizer, own).engine_->executor().set_owner(owner);
+      members_.emplace_back(plan, own_devices, optimizer, own).impl().executor.set_owner(owner);
     } catch (const OutOfMemory& error) {
       support::fail<OutOfMemory>("{}{}{}", owner, error.what(),
                                  index > 0 ? ", or fewer members" : "");
@@ -67,18 +67,17 @@ std::vector<StepResult> Ensemble::step(const Batch& batch) {
   if (failure_) {
     std::rethrow_exception(failure_);
   }
-  members_[0].engine_->require_batch(batch);
+  members_[0].impl().require_batch(batch);
   std::vector<StepResult> results;
   try {
     const Batch staged = ring_->stage(batch);
     // Every member starts before any gets its update, which is not needed until much later.
     for (Trainer& trainer : members_) {
-      results.push_back(
-          trainer.engine_->forward_backward(staged, Accumulate::last, training::Checked::yes));
+      results.push_back(trainer.impl().enqueue_batch(staged, Accumulate::last));
       ring_->hold_for(results.back());
     }
     for (Trainer& trainer : members_) {
-      if (const double max_norm = trainer.engine_->options().clip_grad_norm; max_norm > 0) {
+      if (const double max_norm = trainer.impl().options.clip_grad_norm; max_norm > 0) {
         trainer.clip_grad_norm(max_norm);
       }
       trainer.update();
@@ -94,14 +93,14 @@ std::vector<Evaluation> Ensemble::evaluate_members(const Batch& batch, bool with
   std::vector<runtime::Executor*> executors;
   executors.reserve(members_.size());
   for (Trainer& trainer : members_) {
-    executors.push_back(&trainer.engine_->executor());
+    executors.push_back(&trainer.impl().executor);
   }
   return training::evaluate_on(executors, members_[0].plan().program(), batch, with_targets);
 }
 
 EnsembleEvaluation Ensemble::evaluate(const Batch& batch) {
   EnsembleEvaluation result{evaluate_members(batch, true)};
-  result.average = training::score_average(members_[0].engine_->resources(), result.members, batch);
+  result.average = training::score_average(members_[0].impl().resources, result.members, batch);
   return result;
 }
 

@@ -5,7 +5,7 @@
 #include "nn/optimizer.hpp"
 #include "nn/state.hpp"
 #include "support/text.hpp"
-#include "train/engine.hpp"
+#include "train/trainer_impl.hpp"
 
 namespace millrace {
 namespace training {
@@ -44,48 +44,6 @@ void require_gpus(const runtime::Resources& resources, const char* call) {
 
 }  // namespace
 
-void Engine::set_learning_rate(double lr) {
-  Optimizer changed = optimizer_;
-  std::visit([&](auto& settings) { settings.lr = lr; }, changed);
-  nn::require_valid(changed, options_.rate_schedule);
-  optimizer_ = changed;
-  if (accumulated_.outcome) {
-    accumulated_.outcome->learning_rate =
-        nn::learning_rate(optimizer_, options_.rate_schedule, steps_ + 1);
-  }
-}
-
-double Engine::gradient_scale() {
-  require_gradients("gradient_scale");
-  reduce();
-  double scale = 1 / static_cast<double>(accumulated_.rows);
-  if (accumulated_.max_norm > 0) {
-    const double norm = StepResult(accumulated_.outcome).gradient_norm().value_or(0);
-    scale *= std::min(1.0, accumulated_.max_norm / (norm + 1e-6));
-  }
-  return scale;
-}
-
-// This is no segment of the program, so it first joins each device's streams. Whatever touches the
-// weights or the gradients later follows a command on the compute stream.
-void Engine::commit_parameters() {
-  runtime::EagerLauncher eager(resources_, nn::kind_of(optimizer_), state_count(optimizer_));
-  executor_.enqueue([&] {
-    resources_.join_streams();
-    for (int replica = resources_.local().first_replica; replica < resources_.local().end_replica;
-         ++replica) {
-      for (int stage = 0; stage < program_.graph.stages(); ++stage) {
-        const int stream =
-            planning::stream_of(program_.device_of(replica, stage), planning::Lane::compute);
-        eager.enqueue(planning::SegmentKind::update,
-                      {.kind = planning::CommandKind::refresh, .stream = stream, .stage = stage});
-      }
-    }
-  });
-  steps_ += accumulated_.rows > 0 ? 1 : 0;
-  accumulated_ = {};
-}
-
 }  // namespace training
 
 void StepResult::wait_for_batch() const {
@@ -108,11 +66,18 @@ void StepResult::wait_for_batch(CUstream_st* stream) const {
 }
 
 void Trainer::set_learning_rate(double lr) {
-  engine_->set_learning_rate(lr);
+  Optimizer changed = impl_->optimizer;
+  std::visit([&](auto& settings) { settings.lr = lr; }, changed);
+  nn::require_valid(changed, impl_->options.rate_schedule);
+  impl_->optimizer = changed;
+  if (impl_->accumulated.outcome) {
+    impl_->accumulated.outcome->learning_rate =
+        nn::learning_rate(impl_->optimizer, impl_->options.rate_schedule, impl_->steps + 1);
+  }
 }
 
 std::vector<ParameterView> Trainer::parameters() {
-  const runtime::Resources& resources = engine_->resources();
+  const runtime::Resources& resources = impl_->resources;
   std::vector<ParameterView> views;
   for (int replica = resources.local().first_replica; replica < resources.local().end_replica;
        ++replica) {
@@ -126,24 +91,48 @@ std::vector<ParameterView> Trainer::parameters() {
 }
 
 double Trainer::gradient_scale() {
-  return engine_->gradient_scale();
+  impl_->require_gradients("gradient_scale");
+  impl_->reduce();
+  double scale = 1 / static_cast<double>(impl_->accumulated.rows);
+  if (impl_->accumulated.max_norm > 0) {
+    const double norm = StepResult(impl_->accumulated.outcome).gradient_norm().value_or(0);
+    scale *= std::min(1.0, impl_->accumulated.max_norm / (norm + 1e-6));
+  }
+  return scale;
 }
 
+// This is no segment of the program, so it first joins each device's streams. Whatever touches the
+// weights or the gradients later follows a command on the compute stream.
 void Trainer::commit_parameters() {
-  engine_->commit_parameters();
+  runtime::EagerLauncher eager(impl_->resources, nn::kind_of(impl_->optimizer),
+                               state_count(impl_->optimizer));
+  impl_->executor.enqueue([&] {
+    impl_->resources.join_streams();
+    for (int replica = impl_->resources.local().first_replica;
+         replica < impl_->resources.local().end_replica; ++replica) {
+      for (int stage = 0; stage < impl_->program.graph.stages(); ++stage) {
+        const int stream =
+            planning::stream_of(impl_->program.device_of(replica, stage), planning::Lane::compute);
+        eager.enqueue(planning::SegmentKind::update,
+                      {.kind = planning::CommandKind::refresh, .stream = stream, .stage = stage});
+      }
+    }
+  });
+  impl_->steps += impl_->accumulated.rows > 0 ? 1 : 0;
+  impl_->accumulated = {};
 }
 
 void Trainer::run_before(CUstream_st* stream) {
-  training::require_gpus(engine_->resources(), "run_before");
-  engine_->executor().enqueue([&] { engine_->resources().hold(stream); });
+  training::require_gpus(impl_->resources, "run_before");
+  impl_->executor.enqueue([&] { impl_->resources.hold(stream); });
 }
 
 void Trainer::run_after(CUevent_st* event) {
-  training::require_gpus(engine_->resources(), "run_after");
+  training::require_gpus(impl_->resources, "run_after");
   if (event == nullptr) {
     support::fail("run_after was given no event; create one, and record it on your stream");
   }
-  engine_->executor().enqueue([&] { engine_->resources().wait_for(event); });
+  impl_->executor.enqueue([&] { impl_->resources.wait_for(event); });
 }
 
 }  // namespace millrace

@@ -7,7 +7,7 @@
 #include "nn/state.hpp"
 #include "runtime/weights.hpp"
 #include "support/text.hpp"
-#include "train/engine.hpp"
+#include "train/trainer_impl.hpp"
 
 namespace millrace::training {
 namespace {
@@ -81,89 +81,89 @@ void require_finite(const TensorMap& tensors, const std::string& kind, std::int6
     const std::span<const float> values = tensor.values<float>();
     if (!std::all_of(values.begin(), values.end(), [](float v) { return std::isfinite(v); })) {
       throw NumericError(
-          fmt::format("{}'{}' is not finite after step {}, so {} was not written; lower the "
-                      "learning rate",
-                      kind, name, step, path),
+          fmt::format("{}'{}' is not finite after step {}{}; lower the learning rate", kind, name,
+                      step, path.empty() ? "" : fmt::format(", so {} was not written", path)),
           step);
     }
   }
 }
 
-TrainingState Engine::training_state() {
-  require_training("save_checkpoint");
-  executor_.synchronize();
-  if (accumulated_.rows > 0) {
+TrainingState snapshot(Trainer& trainer) {
+  Trainer::Impl& self = trainer.impl();
+  self.require_training("save_checkpoint");
+  self.executor.synchronize();
+  if (self.accumulated.rows > 0) {
     support::fail("a checkpoint holds no gradients, and some are accumulated; save after update");
   }
-  TrainingState state{.steps = steps_,
-                      .rows_drawn = rows_drawn_,
-                      .seed = options_.seed,
-                      .optimizer = optimizer_,
-                      .rate_schedule = options_.rate_schedule,
-                      .clip_grad_norm = options_.clip_grad_norm};
-  for_each_parameter(program_.network, [&](const std::string& name, bool updated) {
-    const auto listed = restored_.parameter_steps.find(name);
+  TrainingState state{.steps = self.steps,
+                      .rows_drawn = self.rows_drawn,
+                      .seed = self.options.seed,
+                      .optimizer = self.optimizer,
+                      .rate_schedule = self.options.rate_schedule,
+                      .clip_grad_norm = self.options.clip_grad_norm};
+  for_each_parameter(self.program.network, [&](const std::string& name, bool updated) {
+    const auto listed = self.restored.parameter_steps.find(name);
     const std::int64_t steps =
-        (listed != restored_.parameter_steps.end() ? listed->second : restored_.steps) +
-        (updated ? steps_ - restored_.steps : 0);
-    if (steps < steps_) {
+        (listed != self.restored.parameter_steps.end() ? listed->second : self.restored.steps) +
+        (updated ? self.steps - self.restored.steps : 0);
+    if (steps < self.steps) {
       state.parameter_steps[name] = steps;
     }
   });
-  for (int moment = 0; moment < state_count(optimizer_); ++moment) {
-    state.moments.push_back(runtime::read_moment(resources_, moment));
+  for (int moment = 0; moment < state_count(self.optimizer); ++moment) {
+    state.moments.push_back(runtime::read_moment(self.resources, moment));
   }
-  if (resources_.local().first_replica == 0) {
-    state.weights = weights();
+  if (self.resources.local().first_replica == 0) {
+    state.weights = trainer.weights();
   }
   return state;
 }
 
-void Engine::require_restorable(const TrainingState& state) const {
-  if (program_.options.inference_only) {
+void require_restorable(const Trainer::Impl& self, const TrainingState& state) {
+  if (self.program.options.inference_only) {
     support::fail(
         "a plan for inference has no optimizer to restore; give the file to load_weights");
   }
-  if (accumulated_.rows > 0) {
+  if (self.accumulated.rows > 0) {
     support::fail("gradients are accumulated, which would outlast the load; load after update");
   }
-  nn::require_state_fits(program_.network, state.weights);
-  if (optimizer_kind_text(state.optimizer) != optimizer_kind_text(optimizer_)) {
+  nn::require_state_fits(self.program.network, state.weights);
+  if (optimizer_kind_text(state.optimizer) != optimizer_kind_text(self.optimizer)) {
     support::fail<DataError>(
         "it holds the state of {0}, and the optimizer is {1}; use {0}, or load its weights alone",
-        optimizer_kind_text(state.optimizer), optimizer_kind_text(optimizer_));
+        optimizer_kind_text(state.optimizer), optimizer_kind_text(self.optimizer));
   }
   if (std::ssize(cohorts_of(state)) > core::kMaxCohorts) {
     support::fail<DataError>(
         "its parameters were thawed at more than {} different steps; load its weights alone",
         core::kMaxCohorts - 1);
   }
-  const std::vector<std::string> names = moment_names(optimizer_);
+  const std::vector<std::string> names = moment_names(self.optimizer);
   for (std::size_t moment = 0; moment < names.size(); ++moment) {
-    require_moment_fits(program_.network, state.moments[moment], names[moment]);
+    require_moment_fits(self.program.network, state.moments[moment], names[moment]);
   }
 }
 
-void Engine::restore(const TrainingState& state, bool keep_settings) {
-  set_weights(state.weights);
+void restore(Trainer::Impl& self, const TrainingState& state, bool keep_settings) {
+  self.set_weights(state.weights);
   for (int moment = 0; moment < std::ssize(state.moments); ++moment) {
-    runtime::write_moment(resources_, moment, state.moments[moment]);
+    runtime::write_moment(self.resources, moment, state.moments[moment]);
   }
-  restored_ = {state.steps, state.parameter_steps, cohorts_of(state)};
+  self.restored = {state.steps, state.parameter_steps, cohorts_of(state)};
   std::map<std::string, int> cohorts;
   for (const auto& [name, steps] : state.parameter_steps) {
-    const auto& missed = restored_.missed_steps;
+    const auto& missed = self.restored.missed_steps;
     cohorts[name] = static_cast<int>(std::find(missed.begin(), missed.end(), state.steps - steps) -
                                      missed.begin());
   }
-  runtime::write_slices(resources_, cohorts);
-  steps_ = state.steps;
-  rows_drawn_ = state.rows_drawn;
+  runtime::write_slices(self.resources, cohorts);
+  self.steps = state.steps;
+  self.rows_drawn = state.rows_drawn;
   if (!keep_settings) {
-    optimizer_ = state.optimizer;
-    options_.seed = state.seed;
-    options_.rate_schedule = state.rate_schedule;
-    options_.clip_grad_norm = state.clip_grad_norm;
+    self.optimizer = state.optimizer;
+    self.options.seed = state.seed;
+    self.options.rate_schedule = state.rate_schedule;
+    self.options.clip_grad_norm = state.clip_grad_norm;
   }
 }
 

@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include <millrace/optimizer.hpp>
-#include <millrace/tensor.hpp>
+#include <millrace/trainer.hpp>
 
 namespace millrace::training {
 
@@ -25,6 +24,13 @@ struct TrainingState {
   TensorMap weights;
   std::vector<TensorMap> moments;  ///< As `moment_names`, each by the name of its parameter.
 };
+
+/// Joint. Only rank 0 gets the tensors.
+TrainingState snapshot(Trainer& trainer);
+/// Throws unless `restore` can take this state.
+void require_restorable(const Trainer::Impl& self, const TrainingState& state);
+/// Joint.
+void restore(Trainer::Impl& self, const TrainingState& state, bool keep_settings);
 
 /// "adam", "adamw" or "sgd".
 std::string optimizer_name(const Optimizer& optimizer);

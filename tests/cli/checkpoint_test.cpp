@@ -279,7 +279,7 @@ TEST_F(Resume, FineTuningReplacesTheClassifierAndFreezesTheRest) {
       "--checkpoint old");
   const std::string tune = "train --weights old --data idx --batch 8 --steps 2 ";
   expect_refusal(tune, {"--replace-classifier"});
-  expect_refusal(tune + "--classes 4", {"fc2.weight is [2, 8] and not [4, 8]", "--replace-class"});
+  expect_refusal(tune + "--classes 4", {"has 2 classes in its fc2, not 4", "--replace-class"});
   expect_refusal(tune + "--replace-classifier --freeze conv9", {"conv9"});
   notes_of(tune + "--replace-classifier --freeze conv1,conv2 --checkpoint a");
   notes_of("train --resume a --checkpoint a --steps 3");

@@ -52,7 +52,12 @@ TEST_F(Program, AMemberThatDivergesIsNamedAndNothingIsSaved) {
 }
 
 TEST_F(Program, BenchTimesAnEnsemble) {
-  const Json result = json_of("bench" + small_cnn + "--ensemble 2 --steps 4 --warmup 0");
+  const Json result =
+      json_of("bench" + small_cnn + "--ensemble 2 --steps 4 --warmup 0 --trace t --report r");
+  EXPECT_THAT(result.at("source").get<std::string>(), testing::ContainsRegex("member [01]$"));
+  EXPECT_GT(result.at("breakdown").at(0).at("forward"), 0);
+  EXPECT_THAT(read_file(folder / "t"), HasSubstr("traceEvents"));
+  EXPECT_THAT(read_file(folder / "r"), HasSubstr("2 members"));
   EXPECT_EQ(result.at("step_times").size(), 4);
   EXPECT_EQ(result.at("settings").at("ensemble"), 2);
   EXPECT_EQ(result.at("settings").at("replicas"), 1);
@@ -63,7 +68,6 @@ TEST_F(Program, AnEnsembleThatCannotRunIsRefused) {
   expect_refusal(train + "0", {"--ensemble"});
   expect_refusal(train + "2000000000", {"members"});
   expect_refusal(train + "2 --stages 2 --devices cpu:0,cpu:1,cpu:2", {"multiple of 2"});
-  expect_refusal(train + "2 --trace t.json", {"--trace"});
   std::filesystem::create_directory(folder / "w.1");
   expect_refusal(train + "2 --save w", {"w.1"});
 }

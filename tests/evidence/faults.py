@@ -77,9 +77,9 @@ RUNTIME_FAULTS = (
     Fault(
         # The scalars never pass through a capture, so this stands in for one that froze them.
         "learning_rate_frozen_in_graphs",
-        "src/train/engine.cpp",
-        "options_.rate_schedule, outcome->index)",
-        "options_.rate_schedule, options_.graphs ? 1 : outcome->index)",
+        "src/train/trainer.cpp",
+        "options.rate_schedule, outcome->index)",
+        "options.rate_schedule, options.graphs ? 1 : outcome->index)",
         ("runtime_suite_simgpu", "Training.GraphsFollowAChangingLearningRate"),
     ),
     Fault(

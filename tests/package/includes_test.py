@@ -46,8 +46,8 @@ def may_include(layer: str, header: str) -> bool:
 
 
 def may_be_public(header: str) -> bool:
-    """Public headers include each other and the standard library."""
-    return re.fullmatch(r"<(millrace/\w+\.hpp|\w+)>", header) is not None
+    """Public headers include each other and the standard library; the optional one, DLPack."""
+    return re.fullmatch(r"<(millrace/\w+\.hpp|\w+|dlpack/dlpack\.h)>", header) is not None
 
 
 class Includes(unittest.TestCase):

@@ -74,11 +74,14 @@ class FindPackage(Installed):
             for folder in (ROOT / "include", ROOT / "cmake", BUILD, "/first", "/stubs"):
                 self.assertNotIn(str(folder), text)
 
-    def test_the_library_exports_only_its_own_namespace(self) -> None:
+    def test_the_library_exports_only_the_public_api(self) -> None:
         library = next(self.prefix.rglob("libmillrace.so"))
         symbols = run(SETTINGS["CMAKE_NM"], "--dynamic", "--defined-only", "--demangle", library)
         self.assertIn("millrace::Trainer::step", symbols)
         self.assertEqual([line for line in symbols.splitlines() if "millrace::" not in line], [])
+        # A public constructor may take an internal type, but no name starts with one.
+        inner = re.findall(r"^\w+ \w (?:[a-z ]+ for )?millrace::([a-z_]+|\w+::Impl)::", symbols, re.M)
+        self.assertEqual(set(inner), {"models"})
 
     def test_a_later_version_and_an_unknown_component_are_refused(self) -> None:
         head = "cmake_minimum_required(VERSION 3.22)\nproject(asker CXX)\n"
@@ -108,6 +111,12 @@ class Examples(Installed):
                 project = self.build(page, as_program(code_block(f"docs/guide/{page}.md", "cpp")))
                 losses = re.findall(r"loss (\S+)", project.start("trainer"))
                 self.assertLess(float(losses[-1]), float(losses[0]) / 10)
+
+    def test_the_training_example_is_short_and_resumes(self) -> None:
+        self.assertLess(len(example("train.cpp").splitlines()), 60)
+        project = self.build("train", example("train.cpp"))
+        self.assertIn("saved step 20 to run.ckpt", project.start("trainer"))
+        self.assertIn("resuming run.ckpt after step 20", project.start("trainer"))
 
     def test_the_installed_example_with_kernels_builds_and_runs(self) -> None:
         if "CMAKE_CUDA_FLAGS" not in SETTINGS:

@@ -6,7 +6,7 @@ millrace_test_objects(runtime_suite
 target_sources(runtime_suite PRIVATE checkpoint_test.cpp)
 
 millrace_test(runtime_suite_cpu
-  SOURCES checkpoint_file_test.cpp host_timing_test.cpp host_views_test.cpp on_cpu.cpp
+  SOURCES checkpoint_file_test.cpp host_timing_test.cpp host_views_test.cpp loop_test.cpp on_cpu.cpp
   LINKS runtime_suite runtime_helpers millrace)
 
 if(MILLRACE_HAS_CUDA)

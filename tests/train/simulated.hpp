@@ -3,7 +3,7 @@
 #include <map>
 
 #include "simgpu/fixture.hpp"
-#include "train/engine.hpp"
+#include "train/trainer_impl.hpp"
 #include "train/training.hpp"
 
 namespace millrace::test {
@@ -42,13 +42,5 @@ class Attribution : public runtime::Observer {
  private:
   simgpu::OperationId first_ = 0;
 };
-
-inline void enqueue_step(training::Engine& engine, const TensorMap& batch) {
-  engine.forward_backward(views_of(batch), Accumulate::last);
-  if (engine.options().clip_grad_norm > 0) {
-    engine.clip_grad_norm(engine.options().clip_grad_norm);
-  }
-  engine.update();
-}
 
 }  // namespace millrace::test

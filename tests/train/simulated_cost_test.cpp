@@ -137,11 +137,11 @@ TEST_F(Simulated, ResNet50MovesUnder400MegabytesPerImage) {
   const Model model = resnet50_on_bytes(224);
   const Plan small = plan(model, {.batch = 3, .micro_batches = 2, .precision = Precision::bf16});
   Attribution attribution;
-  training::Engine engine(small, devices_for(small), Adam{}, {});
-  engine.executor().set_observer(&attribution);
+  Trainer trainer(small, devices_for(small), Adam{}, {});
+  trainer.impl().executor.set_observer(&attribution);
   simgpu::set_execution(simgpu::Execution::own_kernels);
-  enqueue_step(engine, random_batch(model, 3, 0));
-  engine.executor().synchronize();
+  trainer.step(views_of(random_batch(model, 3, 0)));
+  trainer.impl().executor.synchronize();
 
   std::map<std::int64_t, double> by_rows;
   double update = 0;

@@ -26,10 +26,10 @@ double critical_path_of_a_step(const PlanOptions& options, double forward, doubl
   const Model model = chain(8);
   const Plan planned = plan(model, options);
   Attribution attribution;
-  training::Engine engine(planned, devices_for(planned), Adam{}, {});
-  engine.executor().set_observer(&attribution);
+  Trainer trainer(planned, devices_for(planned), Adam{}, {});
+  trainer.impl().executor.set_observer(&attribution);
   const simgpu::OperationId first = simgpu::next_operation();
-  enqueue_step(engine, random_batch(model, options.batch, 0));
+  trainer.step(views_of(random_batch(model, options.batch, 0)));
   const auto cost = [&](const Operation& operation) {
     const auto found = attribution.first_of.find(operation.id);
     if (found == attribution.first_of.end() ||
@@ -64,11 +64,11 @@ TEST_F(Simulated, CopiesAndAllButTheLastBucketAreConcurrentWithCompute) {
   recipe.plan.bucket_bytes = 1;
   const Plan planned = plan(model, recipe.plan);
   Attribution attribution;
-  training::Engine engine(planned, devices_for(planned), Adam{}, {});
+  Trainer trainer(planned, devices_for(planned), Adam{}, {});
   const simgpu::OperationId first = simgpu::next_operation();
-  enqueue_step(engine, random_batch(model, 24, 0));
-  engine.executor().set_observer(&attribution);
-  enqueue_step(engine, random_batch(model, 24, 1));
+  trainer.step(views_of(random_batch(model, 24, 0)));
+  trainer.impl().executor.set_observer(&attribution);
+  trainer.step(views_of(random_batch(model, 24, 1)));
 
   const std::vector<Operation> log = simgpu::operations(first);
   const auto hidden_on = [&](const Operation& transfer, int device) {
@@ -120,7 +120,7 @@ TEST_F(Simulated, EveryKernelHasRunBeforeTheFirstCollectiveAndThatBeforeAStep) {
   std::set<void*> in_use;  // By the trainer. The test all-reduce has other streams, and has ended.
   for (const int device : {0, 1, 2, 3}) {
     const int stream = planning::stream_of(device, planning::Lane::communication);
-    in_use.insert(trainer.engine().resources().stream(stream).native_handle());
+    in_use.insert(trainer.impl().resources.stream(stream).native_handle());
   }
   const auto reduces = [&](const Operation& operation) {
     return operation.kind == Kind::collective && in_use.contains(operation.stream);
@@ -284,14 +284,14 @@ TEST_F(Simulated, CommandsTouchOnlyTheirDeclaredRangesAndNoDeadTensor) {
     recipe.plan.recompute = seed % 2 == 1;
     recipe.plan.precision = seed < 2 ? Precision::fp32 : Precision::bf16;
     const Plan planned = plan(model, recipe.plan);
-    training::Engine engine(planned, devices_for(planned), recipe.optimizer, recipe.options);
-    Confinement confinement(engine.resources());
-    engine.executor().set_observer(&confinement);
+    Trainer trainer(planned, devices_for(planned), recipe.optimizer, recipe.options);
+    Confinement confinement(trainer.impl().resources);
+    trainer.impl().executor.set_observer(&confinement);
     for (int step = 0; step < recipe.steps; ++step) {
-      enqueue_step(engine, random_batch(model, 13, step));
-      EXPECT_TRUE(std::isfinite(engine.evaluate(views_of(random_batch(model, 4, 9)), true).loss));
+      trainer.step(views_of(random_batch(model, 13, step)));
+      EXPECT_TRUE(std::isfinite(trainer.evaluate(views_of(random_batch(model, 4, 9))).loss));
     }
-    EXPECT_TRUE(same_bits(engine.weights(), train(model, recipe))) << "DAG " << seed;
+    EXPECT_TRUE(same_bits(trainer.weights(), train(model, recipe))) << "DAG " << seed;
   }
 }
 

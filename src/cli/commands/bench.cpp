@@ -1,24 +1,17 @@
 #include <algorithm>
 
-#include "cli/ensemble.hpp"
-#include "cli/flags.hpp"
-#include "cli/ranks.hpp"
-#include "cli/steps.hpp"
-#include "cli/study.hpp"
-#include "cli/text.hpp"
+#include "cli/flags/groups.hpp"
+#include "cli/report.hpp"
+#include "support/table.hpp"
 
 namespace millrace::cli {
 namespace {
 
-constexpr std::int64_t kBenchSteps = 10;
-constexpr std::int64_t kBenchWarmup = 3;
-
 Report timing_report(const Job& job, const Study& study, const Timing& timing) {
   const double median = timing.median();
-  const double rate = static_cast<double>(job.request.batch) / median;
+  const double rate = static_cast<double>(job.request.plan.batch) / median;
   Report report = job_report(job);
   report.json["settings"]["steps"] = timing.seconds.size();
-  report.json["settings"]["warmup"] = job.request.warmup.value_or(kBenchWarmup);
   report.json["step_seconds"] = median;
   report.json["predicted_step_seconds"] =
       study.predicted ? Json(study.predicted->step_seconds) : Json();
@@ -28,33 +21,31 @@ Report timing_report(const Job& job, const Study& study, const Timing& timing) {
 
   std::vector<std::string> memory;
   for (const DeviceMemory& device : job.plan.memory()) {
-    memory.push_back(bytes_text(device.total()));
+    memory.push_back(support::format_bytes(device.total()));
   }
   const auto range = std::minmax_element(timing.seconds.begin(), timing.seconds.end());
-  report.text = table_text(
-      {{"step",
-        fmt::format("{} (median of {}; {} to {})", duration_text(median), timing.seconds.size(),
-                    duration_text(*range.first), duration_text(*range.second))},
-       {"predicted", study.predicted ? duration_text(study.predicted->step_seconds) : "-"},
+  report.text = support::table_text(
+      {{"step", fmt::format("{} (median of {}; {} to {})", support::seconds_text(median),
+                            timing.seconds.size(), support::seconds_text(*range.first),
+                            support::seconds_text(*range.second))},
+       {"predicted", study.predicted ? support::seconds_text(study.predicted->step_seconds) : "-"},
        {"idle", fmt::format("{:.1f}%", 100 * study.measured->bubble_fraction())},
-       {"rate", fmt::format("{:.1f} samples/s", rate)},
+       {"rate", fmt::format("{:.1f} samples/s{}", rate,
+                            job.request.placement.members > 0 ? " for each member" : "")},
        {"memory", joined(memory)},
-       {"hardware", infos_of(job.placement).front().description}});
+       {"hardware", job.placement.infos().front().description}});
   return report;
 }
 
 Report run_bench(const Request& request, Console& console) {
-  if (request.ensemble > 0) {
-    return bench_ensemble(request, request.warmup.value_or(kBenchWarmup),
-                          request.steps.value_or(kBenchSteps), console);
-  }
   Job job = prepare_job(request, Task::bench, console);
-  console.line(job_text(job));
-  warn_if_shared(job.placement, console);
-  const Timing timing = time_steps(job, request.warmup.value_or(kBenchWarmup),
-                                   request.steps.value_or(kBenchSteps), console);
+  const TimingOptions options = timing_options(job.request, {}, console);
+  Trainers trainers(job, console);
+  warn_if_shared(job, console);
+  const Timing timing = time_steps(trainers.members(), job.classifier.data.train, options);
   const Study study = study_of(job, timing.latest);
   Report report = timing_report(job, study, timing);
+  report.json["settings"]["warmup"] = options.warmup;
   report_step(request, study, report);
   write_pictures(request, study, timing.latest, console);
   return report;

@@ -1,34 +1,25 @@
-#include "cli/ensemble.hpp"
-#include "cli/flags.hpp"
+#include "cli/flags/groups.hpp"
 #include "cli/report.hpp"
-#include "cli/score.hpp"
-#include "cli/text.hpp"
 
 namespace millrace::cli {
 namespace {
 
 Report run_eval(const Request& request, Console& console) {
-  if (request.weights.empty()) {
-    refuse("there are no weights to score; add --weights with a safetensors file");
+  if (request.classifier.weights.empty()) {
+    fail("there are no weights to score; add --weights with a safetensors file");
   }
-  if (request.ensemble > 0) {
-    return eval_ensemble(request, console);
-  }
-  const bool saves = !request.save_outputs.empty();
+  const std::string& outputs = request.output.save_outputs;
   Job job = prepare_job(request, Task::evaluate, console);
-  Trainer trainer = make_trainer(job, 0, console);
-  console.line(job_text(job));
-
-  const Splits& data = job.workload.data;
-  Evaluation evaluation = score(job, trainer, data.test ? data.test : data.train,
-                                saves ? Outputs::keep : Outputs::discard, console);
+  Trainers trainers(job, console);
+  const Splits& data = job.classifier.data;
+  Scores scores = score(trainers.members(), data.test ? data.test : data.train,
+                        {job.request.loader, !outputs.empty(), interruptible_progress(console)});
   Report report = job_report(job);
   report.json["split"] = data.test ? "test" : "all";
-  report.json.update(score_json(evaluation));
-  report.text = (data.test ? "test " : "") + score_text(evaluation);
-  if (saves) {
-    write_safetensors(request.save_outputs, {.tensors = std::move(evaluation.outputs)});
-    console.line("saved the logits to " + request.save_outputs);
+  report.json.update(report_scores(scores, data.test ? "test " : "", report));
+  if (!outputs.empty()) {
+    write_safetensors(outputs, {.tensors = std::move(scores.outputs)});
+    console.line("saved the logits to " + outputs);
   }
   return report;
 }
@@ -36,7 +27,7 @@ Report run_eval(const Request& request, Console& console) {
 }  // namespace
 
 Command eval_command(Request& request) {
-  const Flag save = text_flag("--save-outputs", "FILE", request.save_outputs,
+  const Flag save = text_flag("--save-outputs", "FILE", request.output.save_outputs,
                               "Write each row's `logits` as safetensors");
   return {"eval",
           "Score weights on the test split, or on all rows if there is none",

@@ -1,10 +1,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "cli/flags.hpp"
+#include "cli/flags/groups.hpp"
 #include "cli/interrupt.hpp"
-#include "cli/scaling_report.hpp"
-#include "cli/text.hpp"
+#include "cli/report.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -15,31 +14,27 @@ constexpr int kEveryCountUpTo = 8;
 /// The replicas are those of the largest run.
 Setup prepare_scaling(Request request, Console& console) {
   if (needs_profile(request)) {
-    refuse("`auto` could choose other work for each number of replicas; name the choice instead");
+    fail("`auto` could choose other work for each number of replicas; name the choice instead");
   }
-  if (request.replicas == 0 && request.devices.empty()) {
-    if (!request.replica_counts.empty()) {
-      request.replicas = static_cast<int>(
-          *std::max_element(request.replica_counts.begin(), request.replica_counts.end()));
-    } else if (default_devices().starts_with("cpu")) {
-      request.replicas =
-          std::max(list_devices().back().threads / std::max(stages_of_cut(request), 1) /
-                       std::max(request.threads, 1),
-                   1);
-    }
+  PlacementOptions& placement = request.placement;
+  const std::vector<int>& counts = request.scaling.replica_counts;
+  if (placement.replicas == 0 && placement.devices.empty()) {
+    const int available =
+        default_devices().starts_with("cpu")
+            ? list_devices().back().threads / std::max(placement.device_options.threads, 1)
+            : static_cast<int>(support::split_list(default_devices()).size());
+    placement.replicas = counts.empty()
+                             ? std::max(available / std::max(stages_asked(request.plan), 1), 1)
+                             : *std::max_element(counts.begin(), counts.end());
   }
-  Setup setup = prepare_setup(request, Task::bench, std::nullopt, console);
-  if (setup.request.data == kSyntheticData) {
-    Request largest = setup.request;
-    largest.batch *= setup.placement.replicas;
-    setup.workload = resolve_workload(largest, Task::bench, console);
-  }
-  return setup;
+  const int most =
+      std::max(placement.replicas, static_cast<int>(support::split_list(placement.devices).size()));
+  return prepare_setup(request, Task::bench, console, most);
 }
 
 std::vector<int> counts_to_measure(const Request& request, int most) {
-  if (!request.replica_counts.empty()) {
-    return {request.replica_counts.begin(), request.replica_counts.end()};
+  if (!request.scaling.replica_counts.empty()) {
+    return request.scaling.replica_counts;
   }
   std::vector<int> counts{most};
   for (int count = 1; count < most; count += count < kEveryCountUpTo ? 1 : count) {
@@ -50,41 +45,42 @@ std::vector<int> counts_to_measure(const Request& request, int most) {
 
 Report run_scaling(const Request& request, Console& console) {
   Setup setup = prepare_scaling(request, console);
-  const int most = std::exchange(setup.placement.replicas, 1);
-  const Job job = plan_job(setup, std::nullopt);
-  console.line(copies_text("up to " + counted(most, "replica"), job));
+  const int most = std::exchange(setup.placement.plan.replicas, 1);
+  const Job job{setup, {plan(setup.classifier.model, setup.placement.plan)}};
+  console.line(job_text(job, "up to " + counted(most, "replica")));
   console.line("--batch counts per replica here, so that each always has the same work");
-  warn_if_shared(job.placement, console);
+  warn_if_shared(job, console);
   if (most == 1) {
     console.warn("the devices hold one replica, so there is nothing to compare it with");
   }
 
-  ScalingOptions options{.plan = plan_options(setup),
+  ScalingOptions options{.plan = job.placement.plan,
                          .optimizer = job.optimizer,
-                         .trainer = trainer_options(request, 0, console),
-                         .loader = loader_options(job, Purpose::train, console),
+                         .trainer = job.request.trainer,
+                         .loader = job.request.loader,
                          .replica_counts = counts_to_measure(request, most),
-                         .seconds = request.duration};
+                         .seconds = request.scaling.seconds};
   options.warmup = request.warmup.value_or(options.warmup);
-  options.steps = request.steps.value_or(request.duration > 0 ? 2 : options.steps);
+  options.steps = request.training.steps.value_or(request.scaling.seconds > 0 ? 2 : options.steps);
   options.on_step = [&console, announced = 0](int replicas) mutable {
     stop_if_interrupted();
     if (std::exchange(announced, replicas) != replicas) {
       console.line("timing " + counted(replicas, "replica"));
     }
   };
-  const Scaling scaling =
-      measure_scaling(job.model, job.placement.devices.value(), job.workload.data.train, options);
+  const Scaling scaling = measure_scaling(job.classifier.model, job.placement.devices.value(),
+                                          job.classifier.data.train, options);
 
   Report report = job_report(job);
   Json& settings = report.json["settings"];
   settings["replicas"] = scaling.runs.back().replicas;
   settings.erase("batch");
-  settings["batch_per_replica"] = request.batch;
+  settings["batch_per_replica"] = request.plan.batch;
   settings["steps"] = options.steps;
   settings["warmup"] = options.warmup;
   settings["duration"] = options.seconds;
-  report_scaling(scaling, request.batch, report);
+  report.objects.push_back(to_json(scaling, request.plan.batch));
+  report.text = scaling_text(scaling, request.plan.batch, output_style());
   return report;
 }
 
@@ -101,18 +97,18 @@ void reword_flag(std::vector<FlagGroup>& groups, const std::string& name, const 
 }  // namespace
 
 Command scaling_command(Request& request) {
-  const auto store_duration = [&request](const std::string& text) {
-    request.duration = parse_real(text);
-    if (request.duration <= 0) {
-      refuse("'{}' is no length of time; give the seconds, above 0", text);
+  const auto store_counts = [&request](const std::string& text) {
+    request.scaling.replica_counts.clear();
+    for (const std::string& part : support::split_list(text)) {
+      request.scaling.replica_counts.push_back(static_cast<int>(support::parse_count(part)));
     }
   };
   FlagGroup length = timing_flags(request, "Steps to time on each number of replicas (default 20)",
                                   "Steps before (default 3)");
-  length.flags.push_back({"--duration", "SECONDS",
-                          "Time each number of replicas for at least this long", store_duration});
-  length.flags.push_back(counts_flag("--replica-counts", request.replica_counts,
-                                     "Those to time beside 1 (default: to 8, then doubling)"));
+  length.flags.push_back(seconds_flag("--duration", request.scaling.seconds,
+                                      "Time each number of replicas for at least this long"));
+  length.flags.push_back({"--replica-counts", "N,...",
+                          "Those to time beside 1 (default: to 8, then doubling)", store_counts});
   std::vector<FlagGroup> groups{
       model_flags(request),     data_flags(request),     length,
       optimizer_flags(request), pipeline_flags(request), device_flags(request),

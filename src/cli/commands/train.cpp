@@ -1,168 +1,121 @@
-#include "cli/commands/train.hpp"
-
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <numeric>
 
-#include "cli/ensemble.hpp"
-#include "cli/flags.hpp"
+#include "cli/flags/groups.hpp"
+#include "cli/flags/resume.hpp"
+#include "cli/flags/stored_run.hpp"
 #include "cli/interrupt.hpp"
-#include "cli/ranks.hpp"
 #include "cli/report.hpp"
-#include "cli/resume.hpp"
-#include "cli/score.hpp"
-#include "cli/steps.hpp"
-#include "cli/study.hpp"
-#include "cli/text.hpp"
-#include "cli/weights_file.hpp"
-#include "support/printable.hpp"
-#include "support/text.hpp"
 
 namespace millrace::cli {
+namespace {
 
-std::int64_t training_steps(const Job& job) {
-  const Request& request = job.request;
-  const std::int64_t done = request.resumed ? request.resumed->checkpoint.steps : 0;
-  std::int64_t steps = request.steps.value_or(std::numeric_limits<std::int64_t>::max());
-  if (request.epochs || !request.steps) {
-    // From the position, because the earlier steps may have had another batch.
-    const std::int64_t rows = job.workload.data.train->rows();
-    const LoaderPosition start = starting_position(job);
-    const std::int64_t later_epochs = request.epochs.value_or(1) - start.epoch - 1;
-    steps = std::min(
-        steps, done + (rows - start.row) / request.batch + later_epochs * (rows / request.batch));
+/// The line that tells the user of a run that ends early where to go on.
+std::string where_kept(const SavedWork& work, const TrainingOptions& options) {
+  if (!work.is_checkpoint) {
+    return fmt::format("the weights are in '{}'", work.path);
   }
-  if (steps < done) {
-    refuse(
-        "'{}' is at step {}, past the end of this run; --steps and --epochs count from the start "
-        "of training, so give more",
-        request.resume, done);
-  }
-  return steps;
+  const auto flag = [](const char* name, const std::string& path) {
+    return path.empty() ? "" : name + support::shell_word(path);
+  };
+  return fmt::format("step {} is kept; continue with", work.step) + flag(" --resume ", work.path) +
+         flag(" --checkpoint ", options.checkpoint) + flag(" --save ", options.save) +
+         flag(", or from before any divergence with --resume ", work.sound_path);
 }
 
-void require_finite_weights(Trainer& trainer) {
-  for (const auto& [name, tensor] : trainer.weights()) {
-    if (tensor.dtype() != DType::float32) {
-      continue;
-    }
-    const std::span<const float> values = tensor.values<float>();
-    if (!std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); })) {
-      throw NumericError(fmt::format("'{}' is not finite after step {}; lower the learning rate",
-                                     name, trainer.steps()),
-                         trainer.steps());
-    }
-  }
-}
-
-Report training_report(const Job& job, const Loader& loader, const Training& training) {
-  const StepLog& log = training.log();
-  const std::int64_t steps = std::ssize(log.losses);
-  const double seconds = std::accumulate(log.seconds.begin(), log.seconds.end(), 0.0);
-  const double rate = steps == 0 ? 0 : static_cast<double>(steps * job.request.batch) / seconds;
+Report training_report(const Job& job, const TrainingResult& result) {
+  const std::int64_t steps = std::ssize(result.losses);
+  const double seconds =
+      std::accumulate(result.step_seconds.begin(), result.step_seconds.end(), 0.0);
+  const double rate =
+      steps == 0 ? 0 : static_cast<double>(steps * job.request.plan.batch) / seconds;
   Report report = job_report(job);
-  report.json["settings"]["steps"] = training.resumed_steps() + steps;
-  report.json["resumed_steps"] = training.resumed_steps();
-  report.json["steps_per_epoch"] = loader.batches_per_epoch();
-  report.json["dropped_rows"] = loader.dropped_rows();
-  report.json["losses"] = log.losses;
-  report.json["step_times"] = log.seconds;
+  report.json["settings"]["steps"] = result.steps;
+  report.json["resumed_steps"] = result.resumed_steps;
+  report.json["steps_per_epoch"] = result.steps_per_epoch;
+  report.json["dropped_rows"] = result.dropped_rows;
+  report.json["losses"] = result.losses;
+  report.json["step_times"] = result.step_seconds;
   report.json["samples_per_second"] = rate;
-  report.json["data_wait_seconds"] = training.data_wait_seconds();
-  report.json["eval"] = nullptr;
+  report.json["data_wait_seconds"] = result.data_wait_seconds;
   report.text = fmt::format("trained {} in {:.1f} s, {:.1f} samples/s\n", counted(steps, "step"),
                             seconds, rate);
+  for (int member = 0; member < job.request.placement.members; ++member) {
+    report.json["members"][member]["losses"] = result.member_losses[member];
+    report.json["members"][member]["eval"] = nullptr;
+    if (!result.scores && steps > 0) {
+      report.text += fmt::format("member {}: last training loss {:.4f}\n", member,
+                                 result.member_losses[member].back());
+    }
+  }
+  const Json scores = result.scores ? report_scores(*result.scores, "test ", report) : Json();
+  report.json["eval"] = scores;
   return report;
 }
 
-void announce_data(const Job& job, const Loader& loader, Console& console) {
-  constexpr std::size_t kMostListed = 20;
-  const Splits& data = job.workload.data;
-  std::map<std::int64_t, std::int64_t> rows;
-  for (std::int64_t row = 0; row < data.train->rows() && data.train->label(row); ++row) {
-    ++rows[data.train->label(row).value()];
-  }
-  const std::vector<std::string> names = data.train->class_names();
-  std::vector<std::string> classes;
-  classes.reserve(rows.size());
-  for (const auto& [label, count] : rows) {
-    classes.push_back(fmt::format(
-        "{} ({})", names.empty() ? std::to_string(label) : support::printable(names[label]),
-        count));
-  }
-  if (!classes.empty()) {
-    console.line(fmt::format("{} to train on and {} to score; classes: {}",
-                             counted(data.train->rows(), "row"), data.test ? data.test->rows() : 0,
-                             support::join(classes, kMostListed)));
-  }
-  if (loader.dropped_rows() > 0) {
-    console.line(fmt::format("each epoch drops {} of {}, too few for another batch",
-                             counted(loader.dropped_rows(), "row"),
-                             job.workload.data.train->rows()));
-  }
-}
-
-namespace {
-
 Report run_train(const Request& request, Console& console) {
   catch_stop_requests();
-  if (request.ensemble > 0) {
-    return train_ensemble(request, console);
-  }
   Job job = prepare_job(request, Task::train, console);
-  const Workload& workload = job.workload;
-  const std::int64_t steps = training_steps(job);
-  const bool traces = !request.trace.empty() || !request.report.empty();
-  Trainer trainer = make_trainer(job, steps, console, traces ? request.trace_steps : 0);
-  Loader loader(workload.data.train, loader_options(job, Purpose::train, console));
-  console.line(job_text(job));
-  if (job.tuning) {
-    for (const std::string& reason : job.tuning->reasons) {
-      console.line(reason);
-    }
+  const bool traces = !request.output.trace.empty() || !request.output.report.empty();
+  job.request.trainer.traced_steps = traces ? request.output.trace_steps : 0;
+  Trainers trainers(job, console);
+  for (const std::string& reason : job.tuning ? job.tuning->reasons : std::vector<std::string>()) {
+    console.line(reason);
   }
-  announce_data(job, loader, console);
+  if (request.resumed) {
+    announce_changes(job, console);
+  }
 
-  const auto score_test = [&] {
-    return score(job, trainer, workload.data.test, Outputs::discard, console);
+  Json evals = Json::array();
+  const auto keep_scores = [&](std::int64_t step, const Scores& scores) {
+    evals.emplace_back(Json{{"step", step}}).update(Json::parse(to_json(scores)));
   };
-  Training training(job, trainer, loader, steps, console);
-  training.run([&] { return score_json(score_test()); });
-  // Before the evaluation, so that an interrupt or a bad test row cannot lose the weights.
-  training.finish([&] {
-    require_finite_weights(trainer);
-    if (!request.save.empty()) {
-      trainer.save_weights(request.save, weights_metadata(workload));
-      console.line("saved the weights to " + request.save);
-      set_last_words(fmt::format("the weights are in '{}'", request.save));
-    }
-  });
-  Report report = training_report(job, loader, training);
+  TrainingOptions options = request.training;
+  options.loader = job.request.loader;
+  options.metadata = to_metadata(job.classifier.description);
+  options.checkpoint_metadata = stored_settings(job);
+  options.should_stop = noted_interrupt;
+  options.on_progress = [&](const Progress& progress) { console.show(progress); };
+  options.on_note = [&](const std::string& note) { console.line(note); };
+  options.on_saved = [&](const SavedWork& work) { set_last_words(where_kept(work, options)); };
+  options.on_scores = [&](std::int64_t step, const Scores& scores) {
+    keep_scores(step, scores);
+    console.line(fmt::format("step {}: test accuracy {:.2f}%, loss {:.4f}", step,
+                             100 * scores.accuracy(), scores.loss));
+  };
+  const TrainingResult result = train(trainers.members(), job.classifier.data, options);
+  if (result.stopped_by != 0) {
+    const bool saves = !options.save.empty() || !options.checkpoint.empty();
+    throw Interrupted(
+        result.stopped_by,
+        fmt::format(
+            "interrupted after step {}{}", result.steps,
+            saves ? "" : "; nothing was saved, because there is neither --checkpoint nor --save"));
+  }
   if (traces) {
-    const std::vector<Timeline> latest = trainer.timelines();
+    const std::vector<Timeline> latest = slowest_timelines(trainers.members());
     write_pictures(request, study_of(job, latest), latest, console);
   }
-  if (workload.data.test) {
-    const Evaluation test = score_test();
-    report.json["eval"] = score_json(test);
-    training.log_scores(score_json(test));
-    report.text += "test " + score_text(test);
+  if (result.scores && options.eval_every > 0) {
+    keep_scores(result.steps, *result.scores);
   }
-  report.json["evals"] = training.scores();
+  Report report = training_report(job, result);
+  report.json["evals"] = evals;
   return report;
 }
 
 FlagGroup checkpoint_flags(Request& request) {
-  return {"Along the way",
-          {text_flag("--checkpoint", "FILE", request.checkpoint,
-                     "Write the whole state at the end, also an early one"),
-           count_flag("--checkpoint-every", request.checkpoint_every, "Also every N steps", 0),
-           text_flag("--resume", "FILE", request.resume,
-                     "Continue from a checkpoint, with its settings unless they are given"),
-           count_flag("--eval-every", request.eval_every, "Score the test split every N steps", 0),
-           text_flag("--log", "FILE", request.log,
-                     "Append a line of JSON for each step and each score")}};
+  return {
+      "Along the way",
+      {text_flag("--checkpoint", "FILE", request.training.checkpoint,
+                 "Write the whole state at the end, also an early one"),
+       count_flag("--checkpoint-every", request.training.checkpoint_every, "Also every N steps", 0),
+       text_flag("--resume", "FILE", request.training.resume,
+                 "Continue from a checkpoint, with its settings unless they are given"),
+       count_flag("--eval-every", request.training.eval_every, "Score the test split every N steps",
+                  0),
+       text_flag("--log", "FILE", request.training.log,
+                 "Append a line of JSON for each step and each score")}};
 }
 
 }  // namespace
@@ -170,11 +123,12 @@ FlagGroup checkpoint_flags(Request& request) {
 Command train_command(Request& request) {
   const FlagGroup length{
       "Length (with both, whichever ends first)",
-      {count_flag("--epochs", request.epochs, "Passes over the data (default 1)", 0),
-       count_flag("--steps", request.steps, "Steps in all, running on over epochs", 0)}};
-  const Flag save = text_flag("--save", "FILE", request.save, "Write the weights as safetensors");
+      {count_flag("--epochs", request.training.epochs, "Passes over the data (default 1)", 0),
+       count_flag("--steps", request.training.steps, "Steps in all, running on over epochs", 0)}};
+  const Flag save =
+      text_flag("--save", "FILE", request.training.save, "Write the weights as safetensors");
   FlagGroup model = model_flags(request);
-  model.flags.push_back(switch_flag("--replace-classifier", request.replace_classifier,
+  model.flags.push_back(switch_flag("--replace-classifier", request.classifier.replace_classifier,
                                     "Start the weights' last layer anew, for the data's classes"));
   return {"train",
           "Train a model, then score it if the data has a test split",

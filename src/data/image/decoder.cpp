@@ -117,7 +117,7 @@ DecodedPixels ImageDecoder::decode(const Box& box, int reduction, DType dtype) {
 
 void ImageDecoder::require_bright() const {
   if (brightest() > 0 && brightest() <= kDarkestForBytes) {
-    support::fail<DataError>(
+    support::fail<UnreadableImage>(
         "the image '{}' has 16 bits and uses only the lowest 12, so it would be nearly black "
         "among 8-bit images; give all images one depth, and train on those",
         path_);
@@ -126,7 +126,7 @@ void ImageDecoder::require_bright() const {
 
 void ImageDecoder::set_size(std::int64_t height, std::int64_t width, std::int64_t most_pixels) {
   if (std::max(height, width) > kMaxImageSide || height * width > kMaxImagePixels) {
-    support::fail<DataError>(
+    support::fail<UnreadableImage>(
         "the image '{}' claims {}x{} pixels, and the limits are {} a side and {} in all; shrink or "
         "remove it",
         path_, height, width, kMaxImageSide, kMaxImagePixels);
@@ -139,7 +139,8 @@ void ImageDecoder::set_size(std::int64_t height, std::int64_t width, std::int64_
 }
 
 void ImageDecoder::reject(const std::string& cause) const {
-  support::fail<DataError>("the image '{}' is damaged: {}; replace or remove it", path_, cause);
+  support::fail<UnreadableImage>("the image '{}' is damaged: {}; replace or remove it", path_,
+                                 cause);
 }
 
 bool looks_like_image(const support::InputFile& file) {
@@ -150,9 +151,9 @@ bool looks_like_image(const support::InputFile& file) {
 std::unique_ptr<ImageDecoder> open_image(const std::string& path) {
   const support::InputFile file(path);
   if (file.size() > kMaxImageFileBytes) {
-    support::fail<DataError>("the image '{}' has {}, and the limit is {}; shrink or remove it",
-                             path, support::format_bytes(file.size()),
-                             support::format_bytes(kMaxImageFileBytes));
+    support::fail<UnreadableImage>(
+        "the image '{}' has {}, and the limit is {}; shrink or remove it", path,
+        support::format_bytes(file.size()), support::format_bytes(kMaxImageFileBytes));
   }
   std::string bytes = file.head(file.size());
   if (const Signature* signature = signature_of(bytes)) {
@@ -161,9 +162,10 @@ std::unique_ptr<ImageDecoder> open_image(const std::string& path) {
                : open_with_magick(path, std::move(bytes), std::string(signature->format));
   }
   if (bytes.empty()) {
-    support::fail<DataError>("the image '{}' is empty; replace or remove it", path);
+    support::fail<UnreadableImage>("the image '{}' is empty; replace or remove it", path);
   }
-  support::fail<DataError>("the image '{}' is not {}; convert or remove it", path, kImageFormats);
+  support::fail<UnreadableImage>("the image '{}' is not {}; convert or remove it", path,
+                                 kImageFormats);
 }
 
 }  // namespace millrace::data

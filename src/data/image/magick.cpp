@@ -116,7 +116,7 @@ class MagickDecoder final : public ImageDecoder {
     };
     take(reader.header());  // Refuses a huge size before memory is taken for it.
     if (image_->depth > 16) {
-      support::fail<DataError>(
+      support::fail<UnreadableImage>(
           "the image '{}' has {} bits in a channel, and the limit is 16; convert it, or store the "
           "rows as float32 in a safetensors file",
           path(), image_->depth);

@@ -81,16 +81,8 @@ void compare(const Tuning& tuning, const std::optional<Candidate>& other, const 
 
 }  // namespace
 
-std::int64_t fullest_device_bytes(const Plan& plan) {
-  std::int64_t bytes = 0;
-  for (const DeviceMemory& memory : plan.memory()) {
-    bytes = std::max(bytes, memory.total());
-  }
-  return bytes;
-}
-
 Candidate candidate_of(const Plan& plan, const Timeline& timeline, std::int64_t memory_limit) {
-  const std::int64_t bytes = fullest_device_bytes(plan);
+  const std::int64_t bytes = plan.fullest_device_bytes();
   return {plan.options(), timeline.step_seconds, bytes, memory_limit == 0 || bytes <= memory_limit};
 }
 

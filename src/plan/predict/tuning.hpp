@@ -13,7 +13,6 @@ namespace millrace::planning {
 std::vector<std::string> cut_by_profile(const nn::Network& network, const Request& request,
                                         const Profile& profile);
 
-std::int64_t fullest_device_bytes(const Plan& plan);
 Candidate candidate_of(const Plan& plan, const Timeline& timeline, std::int64_t memory_limit);
 
 std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,

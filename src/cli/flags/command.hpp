@@ -1,0 +1,59 @@
+#pragma once
+
+// Commands and flags as data. Only parser.cpp knows the library that parses them.
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "cli/flags/request.hpp"
+
+namespace millrace::cli {
+
+class Console;
+struct Report;
+
+struct Flag {
+  std::string name;
+  std::string value_name;  ///< Empty for a switch.
+  std::string help;
+  /// Called for each time the flag is given. Throws InvalidArgument.
+  std::function<void(const std::string&)> store;
+};
+
+struct FlagGroup {
+  std::string title;
+  std::vector<Flag> flags;
+};
+
+struct Command {
+  std::string name;
+  std::string summary;
+  std::vector<FlagGroup> groups;
+  std::vector<std::string> examples;
+  Report (*run)(const Request& request, Console& console);
+  bool spans_processes = false;  ///< Otherwise a launcher's rank 0 runs it alone.
+  /// Fills in what the flags leave to a file, before the outputs are checked. May be null.
+  Request (*complete)(const Request& typed, Console& console) = nullptr;
+};
+
+// Each command's flags store into `request`.
+Command train_command(Request& request);
+Command eval_command(Request& request);
+Command bench_command(Request& request);
+Command plan_command(Request& request);
+Command sweep_command(Request& request);
+Command scaling_command(Request& request);
+Command devices_command(Request& request);
+Command selftest_command(Request& request);
+
+struct Parsed {
+  const Command* command = nullptr;  ///< Null if only `text` was asked for.
+  std::string text;                  ///< The help or the version.
+  FlagValues flags;
+};
+
+/// Stores the flags of the command that the arguments name. Throws InvalidArgument.
+Parsed parse_arguments(int argc, const char* const* argv, const std::vector<Command>& commands);
+
+}  // namespace millrace::cli

@@ -1,0 +1,103 @@
+#include <algorithm>
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+#include "support/text.hpp"
+#include "train/stepper.hpp"
+#include "train/trainer_impl.hpp"
+
+namespace millrace {
+namespace {
+
+/// Copies a batch's outputs to their rows, from `all.rows` on, of tensors with `rows` rows.
+void keep_outputs(const Evaluation& part, std::int64_t rows, Evaluation& all) {
+  for (const auto& [name, tensor] : part.outputs) {
+    Shape shape = tensor.shape();
+    shape[0] = rows;
+    Tensor& whole = all.outputs.try_emplace(name, tensor.dtype(), shape).first->second;
+    const std::int64_t row_bytes = std::ssize(tensor.bytes()) / part.rows;
+    std::copy(tensor.bytes().begin(), tensor.bytes().end(),
+              whole.bytes().begin() + all.rows * row_bytes);
+  }
+}
+
+/// Meanwhile `all.loss` is a sum. `owner` starts the message if the loss is not finite.
+void add_batch(const Evaluation& part, const std::string& owner, Evaluation& all) {
+  if (!std::isfinite(part.loss)) {
+    support::fail<Error>(
+        "{}the loss of rows {} to {} is not finite; look for NaN or huge values in those rows and "
+        "in the weights",
+        owner, all.rows, all.rows + part.rows - 1);
+  }
+  all.rows += part.rows;
+  all.correct += part.correct;
+  all.total += part.total;
+  all.loss += part.loss * static_cast<double>(part.rows);
+}
+
+nlohmann::ordered_json evaluation_json(const Evaluation& evaluation) {
+  return {{"correct", evaluation.correct},
+          {"total", evaluation.total},
+          {"accuracy", evaluation.accuracy()},
+          {"loss", evaluation.loss}};
+}
+
+}  // namespace
+
+Scores score(Members members, const std::shared_ptr<const Dataset>& data,
+             const ScoreOptions& options) {
+  if (!data) {
+    support::fail("there is no data to score; Splits::test is null if the data has no test split");
+  }
+  Loader loader(data, training::fitted_loader(options.loader, members, Purpose::evaluate));
+  Ensemble* const ensemble = members.ensemble();
+  Scores all;
+  all.members.resize(ensemble != nullptr ? ensemble->size() : 0);
+  const support::Stopwatch clock;
+  std::int64_t batches = 0;
+  for (const Batch& batch : loader) {
+    const EnsembleEvaluation part = ensemble != nullptr
+                                        ? ensemble->evaluate(batch)
+                                        : EnsembleEvaluation{.average = members[0].evaluate(batch)};
+    for (std::size_t member = 0; member < part.members.size(); ++member) {
+      add_batch(part.members[member], fmt::format("member {}: ", member), all.members[member]);
+    }
+    if (options.keep_outputs) {
+      keep_outputs(part.average, data->rows(), all);
+    }
+    add_batch(part.average, "", all);
+    if (options.on_progress) {
+      options.on_progress({.purpose = Purpose::evaluate,
+                           .step = ++batches,
+                           .steps = loader.batches_per_epoch(),
+                           .rows = all.rows,
+                           .seconds = clock.seconds(),
+                           .loss = all.loss / static_cast<double>(all.rows)});
+    }
+  }
+  if (all.rows < data->rows()) {
+    support::tell(members[0].impl().options.on_warning,
+                  "{} of {} could not be read, and the score{} them out",
+                  support::counted(data->rows() - all.rows, "row"), data->rows(),
+                  options.keep_outputs ? " and the outputs leave" : " leaves");
+    for (auto& [name, tensor] : all.outputs) {
+      tensor = Tensor(tensor.view().slice(0, all.rows));
+    }
+  }
+  all.loss /= static_cast<double>(all.rows);
+  for (Evaluation& member : all.members) {
+    member.loss /= static_cast<double>(member.rows);
+  }
+  return all;
+}
+
+std::string to_json(const Scores& scores) {
+  nlohmann::ordered_json json = evaluation_json(scores);
+  for (const Evaluation& member : scores.members) {
+    json["members"].push_back(evaluation_json(member));
+  }
+  return json.dump();
+}
+
+}  // namespace millrace
