@@ -41,11 +41,12 @@ struct Timing {
 [[nodiscard]] const Timeline& median_step(const std::vector<Timeline>& steps);
 
 /// Profile::measure at those of `options.rows` at which the whole model fits one device. The others
-/// are extrapolated, with a warning. `on_start` is told the sizes before each attempt. Throws OutOfMemory if none fits.
-[[nodiscard]] Profile profile_what_fits(const Model& model, const Devices& devices,
-                                        ProfileOptions options,
-                                        const WarningHandler& on_warning = {},
-   const std::function<void(const std::vector<std::int64_t>&)>& on_start = {});
+/// are extrapolated, with a warning. `on_start` is told the sizes before each attempt. Throws
+/// OutOfMemory if none fits.
+[[nodiscard]] Profile profile_what_fits(
+    const Model& model, const Devices& devices, ProfileOptions options,
+    const WarningHandler& on_warning = {},
+    const std::function<void(const std::vector<std::int64_t>&)>& on_start = {});
 
 struct ChosenPlan {
   Plan plan;

@@ -32,10 +32,12 @@ Profile announce_and_measure(const Setup& setup, const std::vector<std::int64_t>
       sizes.push_back(std::to_string(size));
     }
     console.line(fmt::format("profiling {} on {}: its layers at {} rows, and the links{}",
-                           setup.classifier.description.name, joined(device_names({.devices = devices}), ","), joined(sizes),
-                           needs_profile(setup.request) ? "" : " (--no-predict skips this)"));
+                             setup.classifier.description.name,
+                             joined(device_names({.devices = devices}), ","), joined(sizes),
+                             needs_profile(setup.request) ? "" : " (--no-predict skips this)"));
   };
-  return profile_what_fits(setup.classifier.model, devices, {.rows = rows, .precision = precision, .optimizer = setup.optimizer},
+  return profile_what_fits(setup.classifier.model, devices,
+                           {.rows = rows, .precision = precision, .optimizer = setup.optimizer},
                            console.warning_handler(), announce);
 }
 

@@ -39,7 +39,8 @@ ChosenPlan choose_alone(const Model& model, const PlanOptions& options,
 }  // namespace
 
 Profile profile_what_fits(const Model& model, const Devices& devices, ProfileOptions options,
-                          const WarningHandler& on_warning, const std::function<void(const std::vector<std::int64_t>&)>& on_start) {
+                          const WarningHandler& on_warning,
+                          const std::function<void(const std::vector<std::int64_t>&)>& on_start) {
   std::vector<std::int64_t>& rows = options.rows;
   std::sort(rows.begin(), rows.end());
   rows.erase(std::unique(rows.begin(), rows.end()), rows.end());

@@ -111,14 +111,13 @@ void Checkpointer::resume() {
   std::int64_t rows = data_rows_;
   std::string fingerprint;
   try {
-    support::read_json(settings_in(info.metadata),
-                       [&](const nlohmann::json& json) {
-                         rows = json.value("data_rows", rows);
-                         fingerprint = json.value("data_fingerprint", fingerprint_);
-                         if (json.contains("lowest_loss")) {
-                           lowest_loss_ = json.at("lowest_loss").get<double>();
-                         }
-                       });
+    support::read_json(settings_in(info.metadata), [&](const nlohmann::json& json) {
+      rows = json.value("data_rows", rows);
+      fingerprint = json.value("data_fingerprint", fingerprint_);
+      if (json.contains("lowest_loss")) {
+        lowest_loss_ = json.at("lowest_loss").get<double>();
+      }
+    });
   } catch (const DataError& error) {
     support::fail<DataError>("the settings in '{}' are damaged: {}; start from its weights",
                              options_.resume, error.what());
@@ -129,7 +128,7 @@ void Checkpointer::resume() {
                   rows == data_rows_
                       ? "as many rows as before, but other ones"
                       : fmt::format("{} and had {}", support::counted(data_rows_, "row"), rows));
-    start_.row = 0;
+    start_ = {info.position.epoch, 0};
     lowest_loss_.reset();
   }
   const auto* cosine = std::get_if<CosineRate>(&info.rate_schedule);
@@ -188,7 +187,8 @@ void Checkpointer::write(const std::string& path, const LoaderPosition& position
     if (lowest_loss_) {
       settings["lowest_loss"] = *lowest_loss_;
     }
-    contents.metadata[kSettingsKey] = settings.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    contents.metadata[kSettingsKey] =
+        settings.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   });
   save_checkpoint(members_, path, contents);
   support::tell(options_.on_note, "saved step {} to {}", members_[0].steps(), path);

@@ -24,8 +24,8 @@ class Checkpointer {
   Checkpointer& operator=(const Checkpointer&) = delete;
   ~Checkpointer();
 
-  /// Where the loader goes on: on other data than before, at the start of the epoch.
-  [[nodiscard]] const LoaderPosition& start() const { return start_; }
+  /// Where a resumed run's loader goes on: on other data than before, at the start of the epoch.
+  [[nodiscard]] const std::optional<LoaderPosition>& start() const { return start_; }
   /// The length of the cosine that the resumed run followed, or 0.
   [[nodiscard]] std::int64_t earlier_cosine_steps() const { return earlier_cosine_steps_; }
 
@@ -61,7 +61,7 @@ class Checkpointer {
   std::string fingerprint_;
   std::vector<std::unique_ptr<support::HeldFile>> claims_;
   std::optional<support::Replacement> room_;  ///< Held for the weights.
-  LoaderPosition start_;
+  std::optional<LoaderPosition> start_;
   std::int64_t earlier_cosine_steps_ = 0;
   std::string spare_name_;  ///< Of the earlier run's checkpoint, until the first save.
   std::optional<std::int64_t> saved_step_;

@@ -70,7 +70,10 @@ class Loop {
         vote_(trainer_.processes),
         data_wait_(loading_, trainer_.processes.cores()),
         stepper_(members, [this](const std::vector<StepResult>& results) { end_step(results); }) {
-    loader_.seek(checkpointer_.start());
+    // A trainer that has been trained in this process goes on where its steps lead.
+    const std::int64_t per_epoch = loader_.batches_per_epoch();
+    loader_.seek(checkpointer_.start().value_or(
+        LoaderPosition{step() / per_epoch, step() % per_epoch * loading_.batch}));
     position_ = loader_.position();
     set_length();
     announce_data(data, loader_, options.on_note);
@@ -141,7 +144,7 @@ class Loop {
     }
     trainer_.processes.require_same({{"the steps", std::to_string(steps_)},
                                      {"the cosine decay", options_.cosine_decay ? "on" : "off"}});
-    if (resumed_steps_ > 0) {
+    if (checkpointer_.start()) {
       support::tell(options_.on_note, "resuming {} after step {} of {}", options_.resume,
                     resumed_steps_, steps_);
     }

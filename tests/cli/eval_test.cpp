@@ -86,7 +86,8 @@ TEST_F(Eval, RefusesWeightsThatDoNotFit) {
   expect_refusal("eval --model mlp --data rows", {"--weights"});
   expect_refusal("eval --weights foreign --data rows", {"add --model"});
   expect_refusal("eval --weights foreign --model cnn --data rows", {"'foreign'", "conv1.weight"});
-  expect_refusal("eval --weights foreign --model mlp --data rows --classes 4", {"3 classes in its fc2, not 4"});
+  expect_refusal("eval --weights foreign --model mlp --data rows --classes 4",
+                 {"3 classes in its fc2, not 4"});
   expect_refusal("eval --weights foreign --model mlp --data rows --save-outputs no/out",
                  {"cannot write 'no/out'"});
 

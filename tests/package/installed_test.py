@@ -80,7 +80,9 @@ class FindPackage(Installed):
         self.assertIn("millrace::Trainer::step", symbols)
         self.assertEqual([line for line in symbols.splitlines() if "millrace::" not in line], [])
         # A public constructor may take an internal type, but no name starts with one.
-        inner = re.findall(r"^\w+ \w (?:[a-z ]+ for )?millrace::([a-z_]+|\w+::Impl)::", symbols, re.M)
+        inner = re.findall(
+            r"^\w+ \w (?:[a-z ]+ for )?millrace::([a-z_]+|\w+::Impl)::", symbols, re.M
+        )
         self.assertEqual(set(inner), {"models"})
 
     def test_a_later_version_and_an_unknown_component_are_refused(self) -> None:

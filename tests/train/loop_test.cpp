@@ -56,6 +56,15 @@ TEST_F(Loop, StoppedAndResumedItEqualsALoopWrittenByHand) {
   EXPECT_NEAR(rest.scores.value().loss, whole.loss, 1e-6);
 }
 
+TEST_F(Loop, ASecondCallGoesOnWhereTheFirstEnded) {
+  Trainer once = fresh();
+  millrace::train(once, cnn.data, {.epochs = 2});
+  Trainer twice = fresh();
+  millrace::train(twice, cnn.data, {.steps = 4});
+  EXPECT_EQ(millrace::train(twice, cnn.data, {.epochs = 2}).losses.size(), 2);
+  EXPECT_TRUE(same_bits(twice.weights(), once.weights()));
+}
+
 TEST_F(Loop, SavedWeightsDescribeTheirModelToTheNextProgram) {
   Trainer trainer = fresh();
   const TrainingResult trained = millrace::train(

@@ -93,7 +93,8 @@ StoredRun read_stored_run(const std::string& path) {
   const auto entry = metadata.find(kSettingsKey);
   const auto read = [&](const nlohmann::json& json) {
     if (!json.contains("version")) {
-      fail("'{}' was saved by another program and has no flags to reuse; give it to --weights", path);
+      fail("'{}' was saved by another program and has no flags to reuse; give it to --weights",
+           path);
     }
     if (json.at("version") != kSettingsVersion) {
       fail("'{}' has settings of version {}, and this program reads version {}; upgrade millrace",
