@@ -6,6 +6,8 @@
 #include <set>
 #include <string_view>
 
+#include <millrace/error.hpp>
+
 #include "data/folder.hpp"
 #include "data/image/decoder.hpp"
 #include "support/file.hpp"

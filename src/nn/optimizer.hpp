@@ -2,7 +2,7 @@
 
 #include <millrace/optimizer.hpp>
 
-#include "core/primitives.hpp"
+#include "core/optimizer_primitives.hpp"
 
 namespace millrace::nn {
 

@@ -48,7 +48,7 @@ bool same_values(const std::vector<std::string>& first, const std::vector<std::s
     return true;
   }
   try {
-    return support::parse_real(first.back()) == parse_real(second.back());
+    return support::parse_real(first.back()) == support::parse_real(second.back());
   } catch (const InvalidArgument&) {
     return false;
   }

@@ -5,6 +5,7 @@
 
 #include "plan/predict/profile.hpp"
 #include "plan/predict/tuning.hpp"
+#include "plan/program.hpp"
 #include "plan/request.hpp"
 #include "plan/schedule/built_in.hpp"
 #include "support/text.hpp"
