@@ -16,8 +16,8 @@ namespace planning {
 struct Program;
 }
 
-/// Batch norm takes its statistics from each micro-batch, and learns worse from fewer rows than
-/// this (Wu and He, arXiv 1803.08494).
+/// Batch norm learns worse if it takes its statistics from fewer rows than this (Wu and He, arXiv
+/// 1803.08494).
 inline constexpr std::int64_t kBatchNormRows = 16;
 
 struct PlanOptions {
@@ -50,6 +50,13 @@ struct PlanOptions {
       25 << 20;                 ///< Gradients are all-reduced in pieces of about this size.
   bool inference_only = false;  ///< Plans `evaluate` and `predict` alone.
   std::vector<ParameterGroup> parameter_groups{};  ///< Up to 15.
+  /// Batch norm takes its statistics from each run of this many consecutive rows of the batch, so
+  /// what is learned no longer depends on the micro-batches or replicas. With 0 each micro-batch is
+  /// a run, but replicas with one micro-batch of under kBatchNormRows rows make one run together.
+  std::int64_t norm_rows = 0;
+  /// Batch norms that use and keep their running statistics, like those in PyTorch's `eval()` mode.
+  /// They are named as in ParameterGroup::names.
+  std::vector<std::string> frozen_statistics{};
 };
 
 struct StageInfo {
@@ -87,10 +94,10 @@ class Plan {
   [[nodiscard]] const Schedule& schedule(int replica = 0) const;
   /// The rows of each micro-batch of a replica.
   [[nodiscard]] std::vector<std::int64_t> micro_batch_rows(int replica = 0) const;
-  /// Whether some micro-batch has fewer rows than `micro_batch_floor`.
+  /// Whether the division of the batch leaves batch norm fewer rows than `micro_batch_floor`.
   [[nodiscard]] bool starves_batch_norm() const;
-  /// A sentence for the user if it does, or if that floor keeps the pipeline from filling. Else
-  /// empty.
+  /// A sentence for the user if it does, if the replicas exchange statistics, or if that floor
+  /// keeps the pipeline from filling. Else empty.
   [[nodiscard]] std::string batch_norm_note() const;
   /// One entry per device, a replica's stages adjacent.
   [[nodiscard]] std::vector<DeviceMemory> memory() const;
@@ -109,8 +116,9 @@ class Plan {
 /// Cuts, schedules, lowers and verifies. Needs no device. Throws InvalidArgument.
 [[nodiscard]] Plan plan(const Model& model, const PlanOptions& options = {});
 
-/// The fewest rows that Millrace leaves a micro-batch where it chooses by itself: for training a
-/// model with batch norm, kBatchNormRows, or the batch if that is smaller. Otherwise 1.
+/// The fewest rows that Millrace leaves a micro-batch where it chooses by itself. To train a batch
+/// norm whose statistics are not frozen, that is `norm_rows` if given, else kBatchNormRows, or the
+/// batch if that is smaller. Otherwise it is 1.
 [[nodiscard]] std::int64_t micro_batch_floor(const Model& model, const PlanOptions& options);
 
 /// The names before which a model can be cut, in the order in which the layers run.

@@ -13,6 +13,12 @@ struct Moments {
   Lanes<double> variance;
 };
 
+/// A tensor from one of its elements on. Null stays null.
+template <typename T, typename Void>
+T* advanced(Void* tensor, Index elements) {
+  return tensor == nullptr ? nullptr : static_cast<T*>(tensor) + elements;
+}
+
 /// The map from x to the normalised value, by lane. Both directions evaluate it here, so they agree
 /// on its sign.
 struct Normaliser {
@@ -71,41 +77,122 @@ Moments measure(const Context& context, const Strip& strip, const float* x) {
   return moments;
 }
 
-void update_running(const core::BatchNormForward& args, const Strip& strip,
-                    const Moments& moments) {
-  const double weight = args.momentum;
-  const double unbias = static_cast<double>(args.positions) /
-                        static_cast<double>(std::max<Index>(args.positions - 1, 1));
-  float* mean = args.running_mean + strip.channels.begin;
-  float* variance = args.running_variance + strip.channels.begin;
-  for (Index c = 0; c < strip.width(); ++c) {
-    mean[c] = static_cast<float>((1 - weight) * mean[c] + weight * moments.mean[c]);
-    variance[c] =
-        static_cast<float>((1 - weight) * variance[c] + weight * unbias * moments.variance[c]);
+/// One piece of a run, in some channels.
+struct Piece {
+  Strip strip;
+  Index run = 0;
+  Index first_element = 0;  ///< In the tensors.
+  Index line = 0;           ///< Where the strip starts in [pieces][channels].
+  double run_positions = 0;
+};
+
+/// Calls `body` for each of the given runs, in order. A piece is empty if other ranks hold its run.
+template <typename Body>
+void for_each_norm_piece(const core::NormShape& shape, core::Extent runs, Body body) {
+  const int rank = shape.runs.rank;
+  for (Index run = runs.begin; run < runs.end; ++run) {
+    const core::Extent rows = shape.runs.piece(run, rank);
+    for_each_strip(rows.size() * shape.positions, shape.channels, [&](const Strip& strip) {
+      body(Piece{strip, run, rows.begin * shape.positions * shape.channels,
+                 (run - shape.runs.held(rank).begin) * shape.channels + strip.channels.begin,
+                 static_cast<double>(shape.runs.run(run).size() * shape.positions)});
+    });
   }
 }
 
-/// Finds the statistics that the mode calls for, and stores those that it should.
-Normaliser prepare_forward(const Context& context, const core::BatchNormForward& args,
-                           const Strip& strip) {
-  const Index first = strip.channels.begin;
-  const auto invert = [&](double variance) { return 1 / std::sqrt(variance + args.epsilon); };
+void clear_own_table(const core::NormShape& shape, core::PieceSums* table) {
+  const Index size = shape.runs.most_pieces() * shape.channels;
+  std::fill_n(table + shape.runs.rank * size, size, core::PieceSums{});
+}
+
+core::PieceSums* table_line(const core::NormShape& shape, core::PieceSums* table,
+                            const Piece& piece, int rank) {
+  return table + shape.table_line(piece.run, rank) + piece.strip.channels.begin;
+}
+
+/// Calls body(its positions, its sums) for each rank that holds a piece of the same run.
+template <typename Body>
+void for_each_holder(const core::NormShape& shape, core::PieceSums* table, const Piece& piece,
+                     Body body) {
+  for (int rank = 0; rank < shape.runs.ranks; ++rank) {
+    if (const Index rows = shape.runs.piece(piece.run, rank).size(); rows > 0) {
+      body(static_cast<double>(rows * shape.positions), table_line(shape, table, piece, rank));
+    }
+  }
+}
+
+/// A run's moments from those of its pieces.
+Moments merge_pieces(const core::BatchNormForward& args, const Piece& piece) {
+  Moments moments{};
+  for_each_holder(args.shape, args.table, piece, [&](double count, const core::PieceSums* sums) {
+    for (Index c = 0; c < piece.strip.width(); ++c) {
+      moments.mean[c] += sums[c].first * count / piece.run_positions;
+    }
+  });
+  for_each_holder(args.shape, args.table, piece, [&](double count, const core::PieceSums* sums) {
+    for (Index c = 0; c < piece.strip.width(); ++c) {
+      const double distance = sums[c].first - moments.mean[c];
+      moments.variance[c] += (sums[c].second + count * distance * distance) / piece.run_positions;
+    }
+  });
+  return moments;
+}
+
+void update_running(const core::BatchNormForward& args, const Piece& piece,
+                    const Moments& moments) {
+  const core::Runs& runs = args.shape.runs;
+  const double fading = piece.run + 1 == runs.count() ? args.fading() : 1;
+  const double kept = piece.run == 0 && runs.starts_from_zero ? 0 : fading * (1.0 - args.momentum);
+  const double weight = fading * args.momentum;
+  const double unbias = piece.run_positions / std::max(piece.run_positions - 1, 1.0);
+  float* mean = args.running_mean + piece.strip.channels.begin;
+  float* variance = args.running_variance + piece.strip.channels.begin;
+  for (Index c = 0; c < piece.strip.width(); ++c) {
+    mean[c] = static_cast<float>(kept * mean[c] + weight * moments.mean[c]);
+    variance[c] = static_cast<float>(kept * variance[c] + weight * unbias * moments.variance[c]);
+  }
+}
+
+/// The statistics that the mode calls for.
+Moments moments_of(const Context& context, const core::BatchNormForward& args, const Piece& piece) {
   if (args.mode == Mode::evaluate) {
-    const Lanes<float> inverse =
-        strip.spread([&](Index c) { return invert(args.running_variance[first + c]); });
-    return make_normaliser(strip, args.running_mean + first, inverse.data(), args.scale + first,
-                           args.shift + first);
+    Moments moments;
+    const Range channels = piece.strip.channels;
+    std::copy_n(args.running_mean + channels.begin, channels.size(), moments.mean.begin());
+    std::copy_n(args.running_variance + channels.begin, channels.size(), moments.variance.begin());
+    return moments;
   }
-  const Moments moments = measure(context, strip, static_cast<const float*>(args.x));
-  for (Index c = 0; c < strip.width(); ++c) {
-    args.mean[first + c] = static_cast<float>(moments.mean[c]);
-    args.inverse_deviation[first + c] = static_cast<float>(invert(moments.variance[c]));
+  return args.half == core::Half::second
+             ? merge_pieces(args, piece)
+             : measure(context, piece.strip,
+                       static_cast<const float*>(args.x) + piece.first_element);
+}
+
+void normalise_piece(const Context& context, const core::BatchNormForward& args, const Piece& piece,
+                     const Moments& moments) {
+  const Strip& strip = piece.strip;
+  const Lanes<float> mean = strip.spread([&](Index c) { return moments.mean[c]; });
+  const Lanes<float> inverse =
+      strip.spread([&](Index c) { return 1 / std::sqrt(moments.variance[c] + args.epsilon); });
+  if (args.mean != nullptr) {
+    std::copy_n(mean.begin(), strip.width(), args.mean + piece.line);
+    std::copy_n(inverse.begin(), strip.width(), args.inverse_deviation + piece.line);
   }
-  if (args.mode == Mode::train) {
-    update_running(args, strip, moments);
-  }
-  return make_normaliser(strip, args.mean + first, args.inverse_deviation + first,
-                         args.scale + first, args.shift + first);
+  const Normaliser normalise =
+      make_normaliser(strip, mean.data(), inverse.data(), args.scale + strip.channels.begin,
+                      args.shift + strip.channels.begin);
+  const float* x = advanced<const float>(args.x, piece.first_element);
+  const float* residual = advanced<const float>(args.residual, piece.first_element);
+  float* y = advanced<float>(args.y, piece.first_element);
+  with_flag(residual != nullptr, [&](auto has_residual) {
+    with_flag(args.relu, [&](auto relu) {
+      for_each_element(context, strip, [=, &normalise](Index i, Index lane) {
+        const float normalised = normalise(x[i], lane);
+        const float value = has_residual ? normalised + residual[i] : normalised;
+        y[i] = relu ? rectify(value) : value;
+      });
+    });
+  });
 }
 
 /// Hands `body` a function of (index, lane) that gives the gradient behind the ReLU.
@@ -151,17 +238,47 @@ const ChannelSums& sum_gradients(const Context& context, const core::BatchNormBa
   return *sums;
 }
 
-void backward_strip(const Context& context, core::BatchNormBackward args, const Strip& strip) {
+core::BatchNormBackward from_element(core::BatchNormBackward args, Index first) {
+  for (const void** input : {&args.dy.first, &args.dy.second, &args.x, &args.y}) {
+    *input = advanced<const float>(*input, first);
+  }
+  args.dx = advanced<float>(args.dx, first);
+  args.dresidual = advanced<float>(args.dresidual, first);
+  return args;
+}
+
+/// A run's sums from those of its pieces. The result lies in the scratch.
+const ChannelSums& add_pieces(const Context& context, const core::BatchNormBackward& args,
+                              const Piece& piece) {
+  ChannelSums& total = *reinterpret_cast<ChannelSums*>(context.scratch.data()) = {};
+  for_each_holder(args.shape, args.table, piece, [&](double, const core::PieceSums* sums) {
+    for (Index c = 0; c < piece.strip.width(); ++c) {
+      total.first[c] += sums[c].first;
+      total.second[c] += sums[c].second;
+    }
+  });
+  return total;
+}
+
+/// The tensors of `args` start at the piece.
+void differentiate_piece(const Context& context, core::BatchNormBackward args, const Piece& piece) {
+  const Strip& strip = piece.strip;
   const Index first = strip.channels.begin;
-  const float* inverse = args.inverse_deviation + first;
-  const Normaliser normalise =
-      make_normaliser(strip, args.mean + first, inverse, args.scale + first, args.shift + first);
-  const ChannelSums& sums = sum_gradients(context, args, strip, normalise);
-  for (Index c = 0; c < strip.width(); ++c) {
+  const float* inverse = args.inverse_deviation + piece.line;
+  const Normaliser normalise = make_normaliser(strip, args.mean + piece.line, inverse,
+                                               args.scale + first, args.shift + first);
+  const ChannelSums& sums = args.half == core::Half::second
+                                ? add_pieces(context, args, piece)
+                                : sum_gradients(context, args, strip, normalise);
+  for (Index c = 0; args.half != core::Half::second && c < strip.width(); ++c) {
     args.dshift[first + c] += static_cast<float>(sums.first[c]);
     args.dscale[first + c] += static_cast<float>(sums.second[c] * inverse[c]);
   }
-  if (args.dx == nullptr) {
+  for (Index c = 0; args.half == core::Half::first && c < strip.width(); ++c) {
+    table_line(args.shape, args.table, piece, args.shape.runs.rank)[c] = {
+        static_cast<float>(sums.first[c]), static_cast<float>(sums.second[c])};
+  }
+  if (args.dx == nullptr || args.half == core::Half::first) {
     return;
   }
   if (args.dresidual != nullptr) {
@@ -169,10 +286,10 @@ void backward_strip(const Context& context, core::BatchNormBackward args, const 
     args.dy = {args.dresidual};
     args.relu = false;
   }
-  const double share = 1 / static_cast<double>(strip.positions);
-  const Lanes<float> level = strip.spread([&](Index c) { return sums.first[c] * share; });
+  const auto mean_of = [&](double sum) { return args.frozen ? 0 : sum / piece.run_positions; };
+  const Lanes<float> level = strip.spread([&](Index c) { return mean_of(sums.first[c]); });
   const Lanes<float> slope =
-      strip.spread([&](Index c) { return sums.second[c] * share * inverse[c] * inverse[c]; });
+      strip.spread([&](Index c) { return mean_of(sums.second[c]) * inverse[c] * inverse[c]; });
   const auto* x = static_cast<const float*>(args.x);
   auto* dx = static_cast<float*>(args.dx);
   with_gradient(args, normalise, [&](auto gradient) {
@@ -186,26 +303,38 @@ void backward_strip(const Context& context, core::BatchNormBackward args, const 
 }  // namespace
 
 void run(const Context& context, const core::BatchNormForward& args) {
-  const auto* x = static_cast<const float*>(args.x);
-  const auto* residual = static_cast<const float*>(args.residual);
-  auto* y = static_cast<float*>(args.y);
-  for_each_strip(args.positions, args.channels, [&](const Strip& strip) {
-    const Normaliser normalise = prepare_forward(context, args, strip);
-    with_flag(residual != nullptr, [&](auto has_residual) {
-      with_flag(args.relu, [&](auto relu) {
-        for_each_element(context, strip, [=, &normalise](Index i, Index lane) {
-          const float normalised = normalise(x[i], lane);
-          const float value = has_residual ? normalised + residual[i] : normalised;
-          y[i] = relu ? rectify(value) : value;
-        });
-      });
+  const core::Runs& runs = args.shape.runs;
+  if (args.half == core::Half::first) {
+    clear_own_table(args.shape, args.table);
+    for_each_norm_piece(args.shape, runs.held(runs.rank), [&](const Piece& piece) {
+      const Moments moments = moments_of(context, args, piece);
+      const auto count = static_cast<double>(piece.strip.positions);
+      for (Index c = 0; c < piece.strip.width(); ++c) {
+        table_line(args.shape, args.table, piece, runs.rank)[c] = {
+            static_cast<float>(moments.mean[c]), static_cast<float>(moments.variance[c] * count)};
+      }
     });
+    return;
+  }
+  for_each_norm_piece(args.shape, {0, runs.count()}, [&](const Piece& piece) {
+    const Moments moments = moments_of(context, args, piece);
+    if (args.mode == Mode::train) {
+      update_running(args, piece, moments);
+    }
+    if (piece.strip.positions > 0) {
+      normalise_piece(context, args, piece, moments);
+    }
   });
 }
 
 void run(const Context& context, const core::BatchNormBackward& args) {
-  for_each_strip(args.positions, args.channels,
-                 [&](const Strip& strip) { backward_strip(context, args, strip); });
+  if (args.half == core::Half::first) {
+    clear_own_table(args.shape, args.table);
+  }
+  const core::Runs& runs = args.shape.runs;
+  for_each_norm_piece(args.shape, runs.held(runs.rank), [&](const Piece& piece) {
+    differentiate_piece(context, from_element(args, piece.first_element), piece);
+  });
 }
 
 }  // namespace millrace::cpu

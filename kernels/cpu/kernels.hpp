@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/norm_primitives.hpp"
 #include "core/optimizer_primitives.hpp"
 #include "core/primitives.hpp"
 #include "kernels/cpu/team.hpp"

@@ -104,7 +104,7 @@ template <typename P, typename Kernel, typename Source>
 cudaError_t launch_global_pool(const Queue& queue, Kernel kernel, const core::ImageShape& image,
                                Source source, void* destination) {
   const std::int64_t positions = image.height * image.width;
-  return for_each_span<P>(queue, positions, image.channels, [&](const Columns& columns) {
+  return for_each_span<P>(queue, {positions, image.channels}, [&](const Columns& columns) {
     const std::int64_t most = divide_up(std::int64_t{4} * queue.multiprocessors, columns.tiles);
     return launch(kernel, dim3(columns.tiles, share_out(image.rows, most, most)), kBlockThreads,
                   queue.stream, columns, image.rows, source, destination);

@@ -15,6 +15,10 @@ struct alignas(8) GradientSums {
   float plain;     ///< Of g.
   float weighted;  ///< Of g d.
 
+  static __device__ GradientSums of(std::int64_t /*count*/, const core::PieceSums& sums) {
+    return {sums.first, sums.second};
+  }
+
   __device__ __forceinline__ void merge(const GradientSums& other) {
     plain += other.plain;
     weighted += other.weighted;
@@ -60,10 +64,11 @@ struct BackwardOperands {
 };
 
 __device__ Normaliser backward_normaliser(const core::BatchNormBackward& args,
-                                          std::int64_t channel) {
-  return {load_global(args.mean + channel),
-          load_global(args.scale + channel) * load_global(args.inverse_deviation + channel),
-          load_global(args.shift + channel)};
+                                          const Columns& columns, int c) {
+  const std::int64_t entry = columns.entry(blockIdx.z, c);
+  return {load_global(args.mean + entry),
+          load_global(args.scale + columns.first + c) * load_global(args.inverse_deviation + entry),
+          load_global(args.shift + columns.first + c)};
 }
 
 /// Reads dy's terms, x and y once, and writes dresidual once.
@@ -73,7 +78,7 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
   using Operands = BackwardOperands<P, kMany>;
   const ColumnThread<P> thread(columns);
   Normaliser normalisers[P::kWidth];
-  thread.share(normalisers, [&](int c) { return backward_normaliser(args, columns.first + c); });
+  thread.share(normalisers, [&](int c) { return backward_normaliser(args, columns, c); });
   const auto offset = [&](std::int64_t at) { return at * columns.channels + thread.channel; };
   GradientSums sums[P::kWidth] = {};
   thread.template walk<Operands::kBatch>(
@@ -95,17 +100,32 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
 
 struct FinishGradientSums {
   core::BatchNormBackward args;
-  Correction* corrections;
+  Correction* corrections;  ///< [piece][channel of the span].
 
-  __device__ void operator()(const Columns& columns, int c, const GradientSums& total) const {
+  __device__ void operator()(const Columns& columns, unsigned piece, int c,
+                             const GradientSums& total) const {
     const std::int64_t channel = columns.first + c;
-    const auto count = static_cast<float>(columns.positions);
-    const float inverse_deviation = load_global(args.inverse_deviation + channel);
-    const float dscale = total.weighted * inverse_deviation;
+    const std::int64_t entry = columns.entry(piece, c);
+    const float dscale = total.weighted * load_global(args.inverse_deviation + entry);
     store_global(args.dscale + channel, load_global(args.dscale + channel) + dscale);
     store_global(args.dshift + channel, load_global(args.dshift + channel) + total.plain);
-    store_global(corrections + c,
-                 Correction{total.plain / count, dscale * inverse_deviation / count});
+    if (args.half == core::Half::first) {
+      publish(args.shape, args.table, entry, {total.plain, total.weighted});
+    } else {
+      settle(columns, runs_of(args.shape, columns).begin + piece, c, total);
+    }
+  }
+
+  /// Takes the sums of a whole run.
+  __device__ void settle(const Columns& columns, std::int64_t run, int c,
+                         const GradientSums& total) const {
+    const auto piece = static_cast<unsigned>(run - runs_of(args.shape, columns).begin);
+    const auto count = static_cast<float>(args.shape.runs.run(run).size() * args.shape.positions);
+    const float inverse = load_global(args.inverse_deviation + columns.entry(piece, c));
+    store_global(corrections + piece * columns.count + c,
+                 args.frozen
+                     ? Correction{}
+                     : Correction{total.plain / count, total.weighted * inverse * inverse / count});
   }
 };
 
@@ -117,9 +137,11 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
   using Operands = BackwardOperands<P, kMany>;
   const ColumnThread<P> thread(columns);
   Normaliser normalisers[P::kWidth];
-  thread.share(normalisers, [&](int c) { return backward_normaliser(args, columns.first + c); });
+  thread.share(normalisers, [&](int c) { return backward_normaliser(args, columns, c); });
   Correction corrections[P::kWidth];
-  thread.share(corrections, [&](int c) { return load_global(all_corrections + c); });
+  thread.share(corrections, [&](int c) {
+    return load_global(all_corrections + blockIdx.z * columns.count + c);
+  });
   thread.template walk<Operands::kBatch>(
       [&](std::int64_t at) { return Operands::load(args, reversed_offset(columns, thread, at)); },
       [&](std::int64_t at, const Operands& operands) {
@@ -143,13 +165,18 @@ cudaError_t differentiate_span(const Queue& queue, const Columns& columns,
                                core::BatchNormBackward args) {
   static_assert(kMaxSpanChannels * sizeof(Correction) <= kScratchBytes / 2);
   auto* corrections = reinterpret_cast<Correction*>(queue.scratch + kScratchBytes / 2);
-  cudaError_t status = launch(
-      has_many_operands(args) ? batch_norm_sums_kernel<P, true> : batch_norm_sums_kernel<P, false>,
-      columns.grid(), kBlockThreads, queue.stream, columns, args, partials_in<GradientSums>(queue));
-  if (status == cudaSuccess) {
-    status = finish_columns<GradientSums>(queue, columns, FinishGradientSums{args, corrections});
+  const FinishGradientSums finish{args, corrections};
+  cudaError_t status =
+      args.half == core::Half::second
+          ? merge_pieces<GradientSums>(queue, columns, runs_of(args.shape, columns), finish)
+          : launch(has_many_operands(args) ? batch_norm_sums_kernel<P, true>
+                                           : batch_norm_sums_kernel<P, false>,
+                   columns.grid(), kBlockThreads, queue.stream, columns, args,
+                   partials_in<GradientSums>(queue));
+  if (status == cudaSuccess && args.half != core::Half::second) {
+    status = finish_columns<GradientSums>(queue, columns, finish);
   }
-  if (status != cudaSuccess || args.dx == nullptr) {
+  if (status != cudaSuccess || args.dx == nullptr || args.half == core::Half::first) {
     return status;
   }
   if (args.dresidual != nullptr) {
@@ -167,8 +194,8 @@ cudaError_t differentiate_span(const Queue& queue, const Columns& columns,
 }  // namespace
 
 cudaError_t run(const Queue& queue, const core::BatchNormBackward& args) {
-  return with_pack(queue, args.channels, [&]<typename P>(P) {
-    return for_each_span<P>(queue, args.positions, args.channels, [&](const Columns& columns) {
+  return with_pack(queue, args.shape.channels, [&]<typename P>(P) {
+    return for_each_span<P>(queue, args.shape, [&](const Columns& columns) {
       return differentiate_span<P>(queue, columns, args);
     });
   });

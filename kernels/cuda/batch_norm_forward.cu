@@ -13,6 +13,10 @@ struct Moments {
   float mean;     ///< Less the channel's first value, so that a large mean costs no digits.
   float squares;  ///< The sum of squared distances from the mean.
 
+  static __device__ Moments of(std::int64_t count, const core::PieceSums& sums) {
+    return {static_cast<float>(count), sums.first, sums.second};
+  }
+
   __device__ __forceinline__ void merge(const Moments& other) {
     if (other.count > 0.0F) {
       const float share = other.count / (count + other.count);
@@ -28,6 +32,11 @@ struct Moments {
             __shfl_xor_sync(kWholeWarp, squares, mask)};
   }
 };
+
+template <typename Scalar>
+__device__ float first_value(const Columns& columns, const void* x, unsigned piece, int c) {
+  return Scalar::load(x, columns.piece(piece).begin * columns.channels + columns.first + c)[0];
+}
 
 /// Reads x once. A thread sums the distances of its values from its own first one, so an outlier
 /// that comes first harms only that thread's share.
@@ -56,7 +65,8 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
   });
 
   float channel_first[P::kWidth];
-  thread.share(channel_first, [&](int c) { return ScalarOf<P>::load(x, columns.first + c)[0]; });
+  thread.share(channel_first,
+               [&](int c) { return first_value<ScalarOf<P>>(columns, x, blockIdx.z, c); });
   Moments moments[P::kWidth] = {};
   if (busy) {
 #pragma unroll
@@ -72,33 +82,57 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
 template <typename Scalar>
 struct FinishStatistics {
   core::BatchNormForward args;
+  float fading;
 
-  __device__ void operator()(const Columns& columns, int c, const Moments& total) const {
-    const std::int64_t channel = columns.first + c;
-    const auto count = static_cast<float>(columns.positions);
-    const float mean = Scalar::load(args.x, channel)[0] + total.mean;
-    store_global(args.mean + channel, mean);
-    store_global(args.inverse_deviation + channel,
-                 1.0F / sqrtf(total.squares / count + args.epsilon));
-    if (args.mode == Mode::train) {
-      blend(args.running_mean + channel, mean);
-      blend(args.running_variance + channel, total.squares / fmaxf(count - 1.0F, 1.0F));
+  __device__ void operator()(const Columns& columns, unsigned piece, int c, Moments total) const {
+    total.mean += first_value<Scalar>(columns, args.x, piece, c);
+    if (args.half == core::Half::first) {
+      publish(args.shape, args.table, columns.entry(piece, c), {total.mean, total.squares});
+    } else {
+      settle(columns, runs_of(args.shape, columns).begin + piece, c, total);
     }
   }
 
-  __device__ void blend(float* running, float value) const {
-    store_global(running,
-                 fmaf(args.momentum, value, (1.0F - args.momentum) * load_global(running)));
+  /// Takes the moments of a whole run.
+  __device__ void settle(const Columns& columns, std::int64_t run, int c,
+                         const Moments& total) const {
+    const auto count = static_cast<float>(args.shape.runs.run(run).size() * args.shape.positions);
+    if (const core::Extent own = runs_of(args.shape, columns); run >= own.begin && run < own.end) {
+      const std::int64_t entry = columns.entry(static_cast<unsigned>(run - own.begin), c);
+      store_global(args.mean + entry, total.mean);
+      store_global(args.inverse_deviation + entry,
+                   1.0F / sqrtf(total.squares / count + args.epsilon));
+    }
+    if (args.mode == Mode::train) {
+      blend(args.running_mean + columns.first + c, run, total.mean);
+      blend(args.running_variance + columns.first + c, run,
+            total.squares / fmaxf(count - 1.0F, 1.0F));
+    }
+  }
+
+  __device__ void blend(float* running, std::int64_t run, float value) const {
+    const core::Runs& runs = args.shape.runs;
+    const float before = run == 0 && runs.starts_from_zero ? 0.0F : load_global(running);
+    const float after = fmaf(args.momentum, value, (1.0F - args.momentum) * before);
+    store_global(running, run + 1 == runs.count() ? fading * after : after);
   }
 };
 
-__device__ Normaliser forward_normaliser(const core::BatchNormForward& args, std::int64_t channel) {
+__device__ Normaliser forward_normaliser(const core::BatchNormForward& args, const Columns& columns,
+                                         int c) {
+  const std::int64_t channel = columns.first + c;
+  const std::int64_t entry = columns.entry(blockIdx.z, c);
   const bool running = args.mode == Mode::evaluate;
+  const float mean = load_global(running ? args.running_mean + channel : args.mean + entry);
   const float inverse_deviation =
       running ? 1.0F / sqrtf(load_global(args.running_variance + channel) + args.epsilon)
-              : load_global(args.inverse_deviation + channel);
-  return {load_global((running ? args.running_mean : args.mean) + channel),
-          load_global(args.scale + channel) * inverse_deviation, load_global(args.shift + channel)};
+              : load_global(args.inverse_deviation + entry);
+  if (running && args.mean != nullptr && blockIdx.y == 0) {
+    store_global(args.mean + entry, mean);
+    store_global(args.inverse_deviation + entry, inverse_deviation);
+  }
+  return {mean, load_global(args.scale + channel) * inverse_deviation,
+          load_global(args.shift + channel)};
 }
 
 /// Reads x and the residual once, and writes y once.
@@ -107,7 +141,7 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
     batch_norm_apply_kernel(Columns columns, core::BatchNormForward args) {
   const ColumnThread<P> thread(columns);
   Normaliser normalisers[P::kWidth];
-  thread.share(normalisers, [&](int c) { return forward_normaliser(args, columns.first + c); });
+  thread.share(normalisers, [&](int c) { return forward_normaliser(args, columns, c); });
   thread.template walk<(kResidual ? 4 : 8)>(
       [&](std::int64_t at) {
         const std::int64_t offset = reversed_offset(columns, thread, at);
@@ -125,17 +159,30 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
 }
 
 template <typename P>
+cudaError_t take_statistics(const Queue& queue, const Columns& columns,
+                            const core::BatchNormForward& args) {
+  const FinishStatistics<ScalarOf<P>> finish{args, args.fading()};
+  if (args.half == core::Half::second) {
+    // The first and the last launch also blend in the runs of the other ranks.
+    const core::Extent own = runs_of(args.shape, columns);
+    const bool last = columns.first_piece + columns.pieces == args.shape.pieces();
+    return merge_pieces<Moments>(
+        queue, columns,
+        {columns.first_piece == 0 ? 0 : own.begin, last ? args.shape.runs.count() : own.end},
+        finish);
+  }
+  const cudaError_t status = launch(batch_norm_statistics_kernel<P>, columns.grid(), kBlockThreads,
+                                    queue.stream, columns, args.x, partials_in<Moments>(queue));
+  return status != cudaSuccess ? status : finish_columns<Moments>(queue, columns, finish);
+}
+
+template <typename P>
 cudaError_t normalise_span(const Queue& queue, const Columns& columns,
                            const core::BatchNormForward& args) {
-  if (args.mode != Mode::evaluate) {
-    cudaError_t status = launch(batch_norm_statistics_kernel<P>, columns.grid(), kBlockThreads,
-                                queue.stream, columns, args.x, partials_in<Moments>(queue));
-    if (status == cudaSuccess) {
-      status = finish_columns<Moments>(queue, columns, FinishStatistics<ScalarOf<P>>{args});
-    }
-    if (status != cudaSuccess) {
-      return status;
-    }
+  const cudaError_t status =
+      args.mode == Mode::evaluate ? cudaSuccess : take_statistics<P>(queue, columns, args);
+  if (status != cudaSuccess || args.half == core::Half::first) {
+    return status;
   }
   return launch(args.residual != nullptr ? batch_norm_apply_kernel<P, true>
                                          : batch_norm_apply_kernel<P, false>,
@@ -145,8 +192,8 @@ cudaError_t normalise_span(const Queue& queue, const Columns& columns,
 }  // namespace
 
 cudaError_t run(const Queue& queue, const core::BatchNormForward& args) {
-  return with_pack(queue, args.channels, [&]<typename P>(P) {
-    return for_each_span<P>(queue, args.positions, args.channels, [&](const Columns& columns) {
+  return with_pack(queue, args.shape.channels, [&]<typename P>(P) {
+    return for_each_span<P>(queue, args.shape, [&](const Columns& columns) {
       return normalise_span<P>(queue, columns, args);
     });
   });

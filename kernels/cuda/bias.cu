@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
 struct AddToBiasGradient {
   float* dbias;
 
-  __device__ void operator()(const Columns& columns, int c, const Sum<float>& total) const {
+  __device__ void operator()(const Columns& columns, unsigned /*piece*/, int c,
+                             const Sum<float>& total) const {
     float* entry = dbias + columns.first + c;
     store_global(entry, load_global(entry) + total.value);
   }
@@ -50,7 +51,7 @@ struct AddToBiasGradient {
 
 cudaError_t run(const Queue& queue, const core::AddBias& args) {
   return with_pack(queue, args.channels, [&]<typename P>(P) {
-    return for_each_span<P>(queue, args.positions, args.channels, [&](const Columns& columns) {
+    return for_each_span<P>(queue, {args.positions, args.channels}, [&](const Columns& columns) {
       return launch(add_bias_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns,
                     args.bias, args.y);
     });
@@ -59,7 +60,7 @@ cudaError_t run(const Queue& queue, const core::AddBias& args) {
 
 cudaError_t run(const Queue& queue, const core::BiasGradient& args) {
   return with_pack(queue, args.channels, [&]<typename P>(P) {
-    return for_each_span<P>(queue, args.positions, args.channels, [&](const Columns& columns) {
+    return for_each_span<P>(queue, {args.positions, args.channels}, [&](const Columns& columns) {
       const cudaError_t status =
           launch(bias_gradient_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns,
                  args.dy, partials_in<Sum<float>>(queue));

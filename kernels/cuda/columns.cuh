@@ -5,8 +5,10 @@
 // A block owns a tile of channels, 128 bytes wide, and one slab of the positions. `lanes`
 // neighbouring threads span the tile with a pack each, so a block covers 256 / lanes positions in a
 // round. blockIdx.x picks the tile and blockIdx.y the slab; slabs are interleaved round by round. A
-// thread never changes channels, so their constants and sums stay in its registers.
+// thread never changes channels, so their constants and sums stay in its registers. For batch norm,
+// blockIdx.z picks the piece of a run (see core::Runs); other kernels have one piece.
 
+#include "core/norm_primitives.hpp"
 #include "kernels/cuda/grid.cuh"
 
 namespace millrace::cuda::kernels {
@@ -14,10 +16,10 @@ namespace millrace::cuda::kernels {
 constexpr int kMaxTileChannels = 64;
 /// Two blocks on a multiprocessor leave a thread 128 registers, enough for eight loads in flight.
 constexpr int kColumnBlocks = 2;
-/// Wider tensors take several launches, which bounds the scratch memory.
+/// More channels, counted over all pieces, take several launches, which bounds the scratch memory.
 constexpr std::int64_t kMaxSpanChannels = 32768;
 
-/// The channels that one launch covers.
+/// The channels and pieces that one launch covers.
 struct Columns {
   std::int64_t positions;
   std::int64_t channels;  ///< Of the whole tensor.
@@ -26,25 +28,50 @@ struct Columns {
   int lanes;
   unsigned tiles;
   unsigned slabs;
+  std::int64_t run_positions;
+  std::int64_t origin;  ///< Where the first piece's run starts. Below 0 if that is on another rank.
+  std::int64_t first_piece;
+  unsigned pieces;
 
-  [[nodiscard]] dim3 grid() const { return {tiles, slabs}; }
+  [[nodiscard]] dim3 grid() const { return {tiles, slabs, pieces}; }
+
+  /// The positions of one of the launch's pieces.
+  [[nodiscard]] constexpr core::Extent piece(unsigned index) const {
+    const std::int64_t begin = origin + index * run_positions;
+    const std::int64_t end = begin + run_positions;
+    return {begin > 0 ? begin : 0, end < positions ? end : positions};
+  }
+
+  /// Where a channel of the span lies in a tensor of [pieces][channels].
+  [[nodiscard]] constexpr std::int64_t entry(unsigned piece, int c) const {
+    return (first_piece + piece) * channels + first + c;
+  }
 };
 
 /// Calls `function` with the Columns of each launch, until one fails.
 template <typename P, typename Function>
-cudaError_t for_each_span(const Queue& queue, std::int64_t positions, std::int64_t channels,
-                          Function function) {
-  for (std::int64_t first = 0; first < channels; first += kMaxSpanChannels) {
-    const auto count = static_cast<int>(std::min(kMaxSpanChannels, channels - first));
+cudaError_t for_each_span(const Queue& queue, const core::NormShape& shape, Function function) {
+  const core::Runs& runs = shape.runs;
+  const core::Extent own = runs.share(runs.rank);
+  const std::int64_t longest = std::min(own.size(), runs.length) * shape.positions;
+  for (std::int64_t first = 0; first < shape.channels; first += kMaxSpanChannels) {
+    const auto count = static_cast<int>(std::min(kMaxSpanChannels, shape.channels - first));
     const int lanes = power_of_two_for(count / P::kWidth, P::kWidth == 1 ? kWarpThreads : 8);
     const auto tiles = static_cast<unsigned>(divide_up(count, std::int64_t{lanes} * P::kWidth));
-    const unsigned slabs = share_out(divide_up(positions, kBlockThreads / lanes),
-                                     divide_up(queue.multiprocessors, tiles),
-                                     std::min(kColumnBlocks * queue.multiprocessors, 1024) / tiles);
-    const cudaError_t status =
-        function(Columns{positions, channels, first, count, lanes, tiles, slabs});
-    if (status != cudaSuccess) {
-      return status;
+    for (std::int64_t piece = 0; piece < shape.pieces(); piece += kMaxSpanChannels / count) {
+      const auto pieces =
+          static_cast<unsigned>(std::min(kMaxSpanChannels / count, shape.pieces() - piece));
+      const unsigned slabs =
+          share_out(divide_up(longest, kBlockThreads / lanes),
+                    divide_up(queue.multiprocessors, std::int64_t{tiles} * pieces),
+                    std::min(kColumnBlocks * queue.multiprocessors, 1024) / (tiles * pieces));
+      const std::int64_t origin = runs.run(runs.held(runs.rank).begin + piece).begin - own.begin;
+      const cudaError_t status = function(
+          Columns{own.size() * shape.positions, shape.channels, first, count, lanes, tiles, slabs,
+                  runs.length * shape.positions, origin * shape.positions, piece, pieces});
+      if (status != cudaSuccess) {
+        return status;
+      }
     }
   }
   return cudaSuccess;
@@ -69,8 +96,9 @@ struct ColumnThread {
     const int left = columns.count - tile_first;
     tile_count = left < lanes * P::kWidth ? left : lanes * P::kWidth;
     channel = columns.first + tile_first + lane * P::kWidth;
-    first_position = slab * round + threadIdx.x / lanes;
-    end_position = lane * P::kWidth < tile_count ? columns.positions : 0;
+    const core::Extent piece = columns.piece(blockIdx.z);
+    first_position = piece.begin + slab * round + threadIdx.x / lanes;
+    end_position = lane * P::kWidth < tile_count ? piece.end : 0;
     step = slabs * round;
   }
 
@@ -127,13 +155,14 @@ struct ColumnThread {
     return result;
   }
 
-  /// Stores the block's merged values in partials[channel][slab].
+  /// Stores the block's merged values in partials[channel][piece][slab].
   template <typename Value>
   __device__ __forceinline__ void store_partials(const Value (&values)[P::kWidth],
                                                  Value* partials) const {
     const Value merged = merge(values);
     if (owns_channel()) {
-      store_global(partials + owned_channel() * gridDim.y + blockIdx.y, merged);
+      store_global(partials + (owned_channel() * gridDim.z + blockIdx.z) * gridDim.y + blockIdx.y,
+                   merged);
     }
   }
 };
@@ -149,20 +178,23 @@ Value* partials_in(const Queue& queue) {
 }
 
 /// `group` neighbouring threads merge the partials of one channel, and the first of them calls
-/// finish(channel, total). Reads the partials once.
+/// finish(columns, piece, channel, total) for each piece in turn. Reads the partials once.
 template <typename Value, typename Finish>
 __global__ void __launch_bounds__(kBlockThreads)
     finish_columns_kernel(Columns columns, unsigned group, const Value* partials, Finish finish) {
   const auto channel = static_cast<int>(grid_thread() / group);
   const unsigned member = threadIdx.x % group;
-  Value total{};
-  batched<8>(
-      member, channel < columns.count ? columns.slabs : 0, group,
-      [&](unsigned slab) { return load_global(partials + channel * columns.slabs + slab); },
-      [&](unsigned /*slab*/, const Value& partial) { total.merge(partial); });
-  total = merge_lanes(total, 1, static_cast<int>(group));
-  if (member == 0 && channel < columns.count) {
-    finish(columns, channel, total);
+  for (unsigned piece = 0; piece < columns.pieces; ++piece) {
+    const Value* own = partials + (channel * columns.pieces + piece) * columns.slabs;
+    Value total{};
+    batched<8>(
+        member, channel < columns.count ? columns.slabs : 0, group,
+        [&](unsigned slab) { return load_global(own + slab); },
+        [&](unsigned /*slab*/, const Value& partial) { total.merge(partial); });
+    total = merge_lanes(total, 1, static_cast<int>(group));
+    if (member == 0 && channel < columns.count) {
+      finish(columns, piece, channel, total);
+    }
   }
 }
 

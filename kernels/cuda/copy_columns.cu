@@ -25,7 +25,7 @@ cudaError_t run(const Queue& queue, const core::ColumnCopy& args) {
   const std::int64_t run = args.columns | args.source_width | args.source_offset |
                            args.destination_width | args.destination_offset;
   return with_pack(queue, run, [&]<typename P>(P) {
-    return for_each_span<P>(queue, args.positions, args.columns, [&](const Columns& columns) {
+    return for_each_span<P>(queue, {args.positions, args.columns}, [&](const Columns& columns) {
       return launch(copy_columns_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns,
                     args);
     });

@@ -8,6 +8,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "core/norm_primitives.hpp"
 #include "core/optimizer_primitives.hpp"
 #include "core/primitives.hpp"
 

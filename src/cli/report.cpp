@@ -36,6 +36,8 @@ void add_plan_settings(const Job& job, Json& settings) {
   settings["processes"] = request.processes().size();
   settings["batch"] = plan.batch;
   settings["micro_batch_size"] = job.plan.micro_batch_rows().front();
+  settings["norm_rows"] = plan.norm_rows > 0 ? Json(plan.norm_rows) : Json();
+  settings["freeze_statistics"] = plan.frozen_statistics;
   settings["recompute"] = plan.recompute;
   settings["memory_limit"] =
       request.tune.memory_limit > 0 ? Json(request.tune.memory_limit) : Json();

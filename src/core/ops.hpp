@@ -5,6 +5,7 @@
 #include <string>
 #include <variant>
 
+#include "core/norm_primitives.hpp"
 #include "core/optimizer_primitives.hpp"
 #include "core/primitives.hpp"
 

@@ -51,46 +51,6 @@ struct BiasGradient {
   float* dbias = nullptr;
 };
 
-/// y = relu(normalise(x) * scale + shift + residual) over x[positions][channels].
-struct BatchNormForward {
-  static constexpr const char* kName = "batch_norm_forward";
-  std::int64_t positions = 0;
-  std::int64_t channels = 0;
-  Mode mode = Mode::train;
-  bool relu = false;
-  float momentum = 0;  ///< The weight of the new statistics. The running variance is unbiased.
-  float epsilon = 0;
-  const void* x = nullptr;
-  const void* residual = nullptr;  ///< Optional.
-  const float* scale = nullptr;
-  const float* shift = nullptr;
-  float* running_mean = nullptr;
-  float* running_variance = nullptr;
-  float* mean = nullptr;               ///< Written for the backward pass; null when evaluating.
-  float* inverse_deviation = nullptr;  ///< Likewise.
-  void* y = nullptr;
-};
-
-struct BatchNormBackward {
-  static constexpr const char* kName = "batch_norm_backward";
-  std::int64_t positions = 0;
-  std::int64_t channels = 0;
-  bool relu = false;
-  Terms dy;
-  const void* x = nullptr;
-  /// Given only when a residual went through the ReLU. Without it the ReLU's mask is recomputed
-  /// from x, with exactly the forward pass's arithmetic.
-  const void* y = nullptr;
-  const float* scale = nullptr;
-  const float* shift = nullptr;
-  const float* mean = nullptr;
-  const float* inverse_deviation = nullptr;
-  void* dx = nullptr;         ///< Optional.
-  void* dresidual = nullptr;  ///< Optional.
-  float* dscale = nullptr;    ///< Added to.
-  float* dshift = nullptr;    ///< Added to.
-};
-
 /// y = the sum of the terms, through a ReLU if asked. With one term and no ReLU it is a copy.
 struct Add {
   static constexpr const char* kName = "add";

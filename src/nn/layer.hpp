@@ -32,11 +32,13 @@ StateSpec vector_state(std::string name, std::int64_t size, Initializer initiali
 struct SavedSpec {
   std::int64_t row_bytes = 0;
   std::int64_t fixed_bytes = 0;
-  bool activations = false;  ///< It has the activation type, and the sizes are those in fp32.
+  bool activations = false;      ///< It has the activation type, and the sizes are those in fp32.
+  std::int64_t piece_bytes = 0;  ///< For each piece of a run; see core::Runs.
 
-  [[nodiscard]] SavedSpec in(Precision precision) const {
+  /// In micro-batches that hold up to `pieces` pieces.
+  [[nodiscard]] SavedSpec in(Precision precision, std::int64_t pieces = 1) const {
     const int shrink = activations && precision == Precision::bf16 ? 2 : 1;
-    return {row_bytes / shrink, fixed_bytes / shrink};
+    return {row_bytes / shrink, fixed_bytes / shrink + pieces * piece_bytes};
   }
   [[nodiscard]] std::int64_t bytes(std::int64_t rows) const {
     return fixed_bytes + rows * row_bytes;
@@ -54,9 +56,16 @@ struct Reads {
 struct ReluRecipe {};
 struct AddRecipe {};
 
+struct NormRecipe {
+  BatchNormOptions options;
+  bool frozen = false;    ///< It uses and keeps its running statistics, also in training.
+  bool residual = false;  ///< A second input is added before the ReLU.
+  bool relu = false;
+};
+
 /// What `fuse` needs in order to recognise a layer and build it again in another form.
-using Recipe = std::variant<std::monostate, InputOptions, Conv2dOptions, BatchNormOptions,
-                            ReluRecipe, AddRecipe>;
+using Recipe =
+    std::variant<std::monostate, InputOptions, Conv2dOptions, NormRecipe, ReluRecipe, AddRecipe>;
 
 /// What a pass costs per row, beyond moving each of its operands once.
 struct PassCost {
@@ -72,7 +81,9 @@ struct Signature {
   std::vector<SavedSpec> saved;
   bool always_saves = false;    ///< It gets the saved tensors also when evaluating.
   bool counts_batches = false;  ///< Its state has PyTorch's num_batches_tracked.
-  SavedSpec workspace;          ///< Only a user's layer asks for one.
+  /// Above 0 if it takes statistics over runs of rows: the size of its sums for one piece.
+  std::int64_t piece_sum_bytes = 0;
+  SavedSpec workspace;  ///< Only a user's layer asks for one.
   Reads input_gradient_reads{.saved = true};
   Reads weight_gradient_reads{.inputs = 1};
   /// A layer that has parameters but no weight-gradient pass adds their gradients in the
@@ -80,7 +91,7 @@ struct Signature {
   bool has_weight_pass = false;
   bool takes_two_terms = false;  ///< Its output's gradient may come as two core::Terms.
   bool random = false;
-  std::int64_t fewest_rows = 1;  ///< In a training micro-batch.
+  std::int64_t fewest_rows = 1;  ///< In a run.
   std::int64_t least_label = 0;  ///< A loss takes labels from this up to `classes`.
   std::int64_t classes = 0;
   Support support{.cuda = true, .bf16 = true};
@@ -110,6 +121,10 @@ struct Pass {
   std::vector<float*> gradients;
   std::vector<float*> statistics;
   const core::RandomKey* key = nullptr;
+  // For a layer that takes statistics.
+  core::Runs runs;
+  core::Half half = core::Half::both;
+  core::PieceSums* table = nullptr;
   // A user's layer has these in place of `ops`.
   const DeviceInfo* device = nullptr;
   core::Stream* stream = nullptr;

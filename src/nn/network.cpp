@@ -70,7 +70,7 @@ std::vector<bool> merge_layers(Network& network, const std::vector<std::vector<i
     const bool relu = node.recipe<ReluRecipe>() != nullptr;
     const auto head = std::find_if(node.inputs.begin(), node.inputs.end(), [&](int input) {
       const Node& source = network.nodes[input];
-      const bool norm = source.recipe<BatchNormOptions>() != nullptr;
+      const bool norm = source.recipe<NormRecipe>() != nullptr;
       return open(input) &&
              (relu ? norm || source.recipe<AddRecipe>() != nullptr
                    : node.recipe<AddRecipe>() != nullptr && norm && source.absorbed.empty());
@@ -83,10 +83,10 @@ std::vector<bool> merge_layers(Network& network, const std::vector<std::vector<i
     if (!relu) {
       fused.inputs.push_back(node.inputs[head == node.inputs.begin() ? 1 : 0]);
     }
-    const auto* norm = fused.recipe<BatchNormOptions>();
-    fused.layer = norm != nullptr
-                      ? make_batch_norm(fused.shape(), *norm, fused.inputs.size() == 2, relu)
-                      : make_sum(fused.shape(), 2, true);
+    const auto* norm = fused.recipe<NormRecipe>();
+    fused.layer = norm != nullptr ? make_batch_norm(fused.shape(), {norm->options, norm->frozen,
+                                                                    fused.inputs.size() == 2, relu})
+                                  : make_sum(fused.shape(), 2, true);
     fused.absorbed.push_back(node.name);
     has_relu[index] = relu;
     node = std::move(fused);

@@ -46,6 +46,8 @@ struct Node {
     return std::any_of(groups.begin(), groups.end(), [](int group) { return group != kFrozen; });
   }
   [[nodiscard]] bool runs_weight_pass() const { return signature().has_weight_pass && trains(); }
+  /// Whether its result in training depends on the other rows of a run.
+  [[nodiscard]] bool takes_statistics() const { return layer && signature().piece_sum_bytes > 0; }
   [[nodiscard]] bool is_field() const {
     return kind == NodeKind::input || kind == NodeKind::target;
   }

@@ -1,5 +1,6 @@
 #include <millrace/plan.hpp>
 
+#include "nn/frozen_statistics.hpp"
 #include "nn/layers/custom.hpp"
 #include "plan/lower/lowering.hpp"
 #include "plan/predict/work.hpp"
@@ -27,20 +28,12 @@ void cut(Program& program) {
   }
 }
 
-std::int64_t smallest_micro_batch(const Program& program) {
-  std::int64_t rows = program.options.batch;
-  for (const std::vector<planning::Rows>& replica : program.rows) {
-    rows = std::min(rows, replica.back().count);
-  }
-  return rows;
-}
-
 }  // namespace
 
 Plan plan(const Model& model, const PlanOptions& options) {
   nn::require_runs_in(model.network(), options.precision);
   auto program = std::make_shared<Program>();
-  program->network = nn::fuse(model.network(), options.precision, options.parameter_groups);
+  program->network = planning::network_for(model, options);
   planning::Request request = planning::resolve_request(program->network, options);
   program->options = std::move(request.options);
   program->rows = std::move(request.rows);
@@ -54,7 +47,8 @@ Plan plan(const Model& model, const PlanOptions& options) {
 }
 
 std::int64_t micro_batch_floor(const Model& model, const PlanOptions& options) {
-  return planning::row_floor(model.network(), options);
+  return planning::row_floor(nn::freeze_statistics(model.network(), options.frozen_statistics),
+                             options);
 }
 
 std::vector<std::string> cut_points(const Model& model) {
@@ -122,27 +116,40 @@ std::vector<std::int64_t> Plan::micro_batch_rows(int replica) const {
 }
 
 bool Plan::starves_batch_norm() const {
-  return smallest_micro_batch(*program_) < planning::row_floor(program_->network, options());
+  return options().norm_rows == 0 &&
+         planning::shortest_run(program_->rows) < planning::row_floor(program_->network, options());
 }
 
 std::string Plan::batch_norm_note() const {
   const std::int64_t count = schedule().micro_batches;
-  const std::int64_t rows_for_each = kBatchNormRows * options().replicas;
+  const std::int64_t floor = planning::row_floor(program_->network, options());
+  const std::int64_t wanted = options().norm_rows > 0 ? floor : kBatchNormRows;
+  const std::int64_t shortest = planning::shortest_run(program_->rows);
   if (starves_batch_norm()) {
     return fmt::format(
         "Batch norm takes its statistics from each micro-batch, here as few as {} rows. Under {} "
-        "it learns worse; use fewer micro-batches or replicas, or a batch of {}.",
-        smallest_micro_batch(*program_), kBatchNormRows, count * rows_for_each);
+        "it learns worse; use fewer micro-batches or a batch of {}, or freeze its statistics.",
+        shortest, wanted, count * wanted * options().replicas);
+  }
+  if (shortest < std::min(floor, kBatchNormRows)) {
+    return fmt::format(
+        "The batch is no multiple of batch norm's {} rows, so its last run has only {}.", floor,
+        shortest);
+  }
+  if (const core::Runs& runs = program_->rows[0][0].runs; runs.ranks > 1) {
+    return fmt::format(
+        "Batch norm takes its statistics from {} rows, so the replicas exchange them at each norm; "
+        "a batch of {} would avoid that.",
+        runs.length, wanted * options().replicas);
   }
   const std::int64_t full =
       std::int64_t{planning::kDefaultMicroBatchesPerDevice} * options().stages;
-  if (options().stages > 1 && count < full &&
-      planning::row_floor(program_->network, options()) > 1 &&
+  if (options().stages > 1 && count < full && floor > 1 &&
       count == planning::most_micro_batches(program_->network, options())) {
     return fmt::format(
         "Batch norm needs {} rows in a micro-batch, which limits the overlap of the stages; a "
         "batch of {} would fill the pipeline.",
-        kBatchNormRows, full * rows_for_each);
+        wanted, full * wanted * options().replicas);
   }
   return {};
 }

@@ -11,7 +11,18 @@ std::span<const Instruction> Program::instructions(SegmentKind kind, const Comma
   return {phase.begin() + command.first_instruction, phase.begin() + command.end_instruction};
 }
 
+std::int64_t Program::runs_per_batch() const {
+  std::int64_t count = 0;
+  for (const Rows& micro_batch : rows[0]) {
+    count += micro_batch.runs.count() + micro_batch.runs.later_runs;
+  }
+  return count;
+}
+
 core::Exchange exchange_of(const Program& program, const Command& collective) {
+  if (collective.payload == Payload::running_statistics) {
+    return core::Exchange::all_reduce;
+  }
   if (collective.payload != Payload::bucket) {
     return core::Exchange::all_gather;
   }
@@ -43,6 +54,10 @@ std::string describe_payload(const Program& program, const Command& command) {
       return fmt::format("weights of stage {} from {}", command.stage, name);
     case Payload::squares:
       return fmt::format("gradient squares of stage {}", command.stage);
+    case Payload::piece_sums:
+      return (command.phase == Phase::forward ? "statistics of " : "backward sums of ") + name;
+    case Payload::running_statistics:
+      return fmt::format("running statistics of stage {}", command.stage);
     case Payload::norm:
       return "gradient norm";
     case Payload::scalars:

@@ -67,6 +67,8 @@ enum class Payload : std::uint8_t {
   norm,
   scalars,
   not_finite,
+  piece_sums,  ///< Of a batch norm whose runs span replicas.
+  running_statistics,
 };
 
 /// Which of its stage's slots and holds a micro-batch has.
@@ -156,6 +158,8 @@ struct StageLayout {
   std::int64_t gradients = kNone;
   std::array<std::int64_t, 2> moments{kNone, kNone};
   std::int64_t statistic_elements = 0;
+  /// Those of the layers that take statistics, which come first.
+  std::int64_t tracked_elements = 0;
   std::int64_t statistics = kNone;
   std::int64_t first_slice = 0;  ///< Among the whole model's.
   std::int64_t slice_count = 0;  ///< The most that any replica has.
@@ -205,6 +209,12 @@ struct Program {
   [[nodiscard]] int devices_per_replica() const { return static_cast<int>(devices.size()); }
   [[nodiscard]] int device_count() const { return options.replicas * devices_per_replica(); }
   [[nodiscard]] bool sharded() const { return options.shard_optimizer && options.replicas > 1; }
+  /// Whether batch norm's runs span replicas.
+  [[nodiscard]] bool shares_runs() const { return rows[0][0].runs.ranks > 1; }
+  /// Whether replicas that hold whole runs add up their running statistics after each batch.
+  [[nodiscard]] bool adds_statistics() const { return rows[0].back().runs.later_runs > 0; }
+  /// How many runs replica 0's running statistics take in from each batch.
+  [[nodiscard]] std::int64_t runs_per_batch() const;
   /// The entry of the device list that runs a stage.
   [[nodiscard]] int device_of(int replica, int stage) const {
     return replica * devices_per_replica() + stages[stage].device;

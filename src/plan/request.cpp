@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "nn/frozen_statistics.hpp"
 #include "plan/schedule/built_in.hpp"
 #include "plan/schedule/check.hpp"
 #include "support/text.hpp"
@@ -20,6 +21,7 @@ void check_options(const PlanOptions& options) {
   require_between("the batch", options.batch, 1, kMaxBatch);
   require_between("the number of micro-batches", options.micro_batches, 0, kMaxVisits);
   require_between("the micro-batch size", options.micro_batch_size, 0, kMaxBatch);
+  require_between("the number of norm rows", options.norm_rows, 0, kMaxBatch);
   require_between("the number of optimizer states", options.optimizer_states, 0, 2);
   require_between("the bucket size", options.bucket_bytes, 1, std::int64_t{1} << 50);
   if (options.micro_batches > 0 && options.micro_batch_size > 0) {
@@ -132,7 +134,7 @@ Schedule schedule_for(const PlanOptions& options, int micro_batches) {
   return *options.custom_schedule;
 }
 
-void require_trainable(const nn::Network& network, const std::vector<std::vector<Rows>>& rows) {
+void require_trainable(const nn::Network& network, const Request& request) {
   const std::vector<nn::Node>& nodes = network.nodes;
   if (std::none_of(nodes.begin(), nodes.end(),
                    [](const nn::Node& n) { return n.needs_gradient; })) {
@@ -141,27 +143,30 @@ void require_trainable(const nn::Network& network, const std::vector<std::vector
         "with Model::cross_entropy or Model::mse, freeze less, or plan with inference_only");
   }
   const nn::Node& layer = neediest_layer(network);
-  for (const std::vector<Rows>& replica : rows) {
-    if (replica.back().count < layer.signature().fewest_rows) {
-      support::fail(
-          "batch norm '{}' would see one value per channel in a micro-batch of one row; use fewer "
-          "micro-batches, a larger batch or larger images",
-          layer.name);
-    }
+  if (shortest_run(request.rows) < layer.signature().fewest_rows) {
+    support::fail(
+        "batch norm '{}' would see one value per channel in a {} of one row; use {}, a larger "
+        "batch or larger images",
+        layer.name, request.options.norm_rows > 0 ? "run" : "micro-batch",
+        request.options.norm_rows > 0 ? "other norm rows" : "fewer micro-batches");
   }
 }
 
 }  // namespace
 
+nn::Network network_for(const Model& model, const PlanOptions& options) {
+  return nn::fuse(nn::freeze_statistics(model.network(), options.frozen_statistics),
+                  options.precision, options.parameter_groups);
+}
+
 bool uses_batch_statistics(const nn::Network& network) {
-  return std::any_of(network.nodes.begin(), network.nodes.end(), [](const nn::Node& node) {
-    return node.layer && node.signature().counts_batches;
-  });
+  return std::ranges::any_of(network.nodes, &nn::Node::takes_statistics);
 }
 
 std::int64_t row_floor(const nn::Network& network, const PlanOptions& options) {
   return uses_batch_statistics(network) && !options.inference_only
-             ? std::clamp<std::int64_t>(options.batch, 1, kBatchNormRows)
+             ? std::clamp<std::int64_t>(options.batch, 1,
+                                        options.norm_rows > 0 ? options.norm_rows : kBatchNormRows)
              : 1;
 }
 
@@ -183,9 +188,9 @@ Request resolve_request(const nn::Network& network, const PlanOptions& options) 
   PlanOptions& resolved = request.options;
   const int stages = options.custom_schedule ? adopt_schedule(resolved) : resolve_stages(resolved);
   resolve_micro_batches(resolved, network, stages);
-  request.rows = divide_rows(resolved);
+  request.rows = divide_rows(resolved, uses_batch_statistics(network) && !options.inference_only);
   if (!options.inference_only) {
-    require_trainable(network, request.rows);
+    require_trainable(network, request);
   }
   for (const std::vector<Rows>& replica : request.rows) {
     request.schedules.push_back(schedule_for(resolved, static_cast<int>(replica.size())));

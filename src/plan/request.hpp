@@ -19,13 +19,16 @@ struct Request {
   std::vector<Schedule> schedules;      ///< One per replica; all place the stages alike.
 };
 
+/// The model as these options make it run. Throws InvalidArgument.
+nn::Network network_for(const Model& model, const PlanOptions& options);
+
 /// `network` is fused. Throws InvalidArgument as plan() does, but does not look at the cuts' names.
 Request resolve_request(const nn::Network& network, const PlanOptions& options);
 
 /// This many micro-batches for each device keep a pipeline's bubble small.
 inline constexpr int kDefaultMicroBatchesPerDevice = 4;
 
-/// Whether a layer, such as batch norm, gives results that depend on the size of a micro-batch.
+/// Whether some batch norm takes its statistics from the rows that it trains on.
 bool uses_batch_statistics(const nn::Network& network);
 /// The fewest rows that the planner puts in a micro-batch by itself; see micro_batch_floor.
 std::int64_t row_floor(const nn::Network& network, const PlanOptions& options);

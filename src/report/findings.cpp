@@ -98,8 +98,9 @@ std::string more_micro_batches(const Study& study) {
     return "more micro-batches";
   }
   const int wanted = std::max(2 * count, planning::kDefaultMicroBatchesPerDevice * options.stages);
+  const std::int64_t rows = options.norm_rows > 0 ? options.norm_rows : kBatchNormRows;
   return fmt::format("a batch of {} in {} micro-batches (batch norm needs {} rows in each)",
-                     kBatchNormRows * wanted * options.replicas, wanted, kBatchNormRows);
+                     rows * wanted * options.replicas, wanted, rows);
 }
 
 /// Leaves out what the step already does, and what a sweep has found to be slower.
@@ -174,7 +175,11 @@ void find_waits(const Study& study, const Timeline& step, Findings& found) {
   note(&Breakdown::exposed_transfer, kNotableShare, "waits",
        "for transfers" + transfer_remedy(study, step));
   note(&Breakdown::exposed_all_reduce, kNotableShare, "waits",
-       "for the all-reduce of gradients; use a larger batch, or more stages and fewer replicas");
+       study.plan.program().shares_runs()
+           ? "for the other replicas' gradients and batch-norm statistics; use a batch that gives "
+             "each replica whole runs of rows, or freeze the statistics"
+           : "for the all-reduce of gradients; use a larger batch, or more stages and fewer "
+             "replicas");
   note(&Breakdown::waiting_for_data, kNotableShare, "waits",
        "for the next batch; give the loader more workers, or faster storage");
   note(&Breakdown::waiting_for_host, kNotableShare, "waits",

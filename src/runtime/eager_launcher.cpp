@@ -72,6 +72,9 @@ void EagerLauncher::enqueue_instruction(SegmentKind segment, const Command& comm
                : instruction.kind == InstructionKind::recompute ? Mode::recompute
                                                                 : Mode::train;
   pass_.key = static_cast<const core::RandomKey*>(address(instruction.key));
+  pass_.runs = command.rows.runs;
+  pass_.half = instruction.half;
+  pass_.table = static_cast<core::PieceSums*>(address(instruction.table));
   bind(pass_.inputs, instruction.inputs);
   bind(pass_.saved, instruction.saved);
   bind(pass_.input_gradients, instruction.input_gradients);

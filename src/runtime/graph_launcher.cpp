@@ -18,8 +18,8 @@ using planning::SegmentKind;
 auto run_key(SegmentKind segment, const Command& command) {
   return std::tuple(segment == SegmentKind::evaluate, command.stream, command.kind, command.stage,
                     command.phase, command.slot_pair.slot, command.slot_pair.hold,
-                    command.rows.count, command.first_instruction, command.end_instruction,
-                    command.share,
+                    command.rows.count, command.rows.runs, command.first_instruction,
+                    command.end_instruction, command.share,
                     command.kind == planning::CommandKind::norm ? command.writes[0].begin : 0);
 }
 

@@ -87,6 +87,7 @@ const planning::Program& agreed(const planning::Program& program, const Devices&
        {"the cuts",
         fmt::format("[{}]", support::join(plan.split_before, plan.split_before.size()))},
        {"the micro-batches", std::to_string(program.rows[0].size())},
+       {"the norm rows", std::to_string(plan.norm_rows)},
        {"the schedule", plan.schedule},
        {"the precision", to_string(plan.precision)},
        {"the sharding of the optimizer", program.sharded() ? "on" : "off"},

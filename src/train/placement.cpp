@@ -47,7 +47,10 @@ int replicas_of_spare_devices(const Model& model, const PlanOptions& plan, int s
                               int available, const PlacementOptions& options) {
   const int micro_batches =
       plan.custom_schedule ? plan.custom_schedule->micro_batches : plan.micro_batches;
-  const std::int64_t floor = micro_batch_floor(model, {.batch = kBatchNormRows});
+  // A replica's only micro-batch may share a run, but under kBatchNormRows the exchanges dominate.
+  PlanOptions large = plan;
+  large.batch = micro_batches > 1 ? std::max(plan.batch, kBatchNormRows) : kBatchNormRows;
+  const std::int64_t floor = micro_batch_floor(model, large);
   const std::int64_t rows = floor * std::max(micro_batches, 1);
   const std::int64_t most = std::max<std::int64_t>(plan.batch / rows, options.allowed_replicas) /
                             options.processes.size();

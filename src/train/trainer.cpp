@@ -189,7 +189,7 @@ StepResult Trainer::Impl::enqueue_batch(const Batch& batch, Accumulate accumulat
   accumulated.rows += rows;
   accumulated.reduced = reduces;
   rows_drawn += rows;
-  micro_batches_since_set += std::ssize(program.rows[0]);
+  runs_since_set += program.runs_per_batch();
   return StepResult(outcome);
 }
 

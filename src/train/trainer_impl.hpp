@@ -81,7 +81,7 @@ struct [[gnu::visibility("hidden")]] Trainer::Impl {
   std::int64_t steps = 0;
   std::uint64_t rows_drawn = 0;
   std::map<std::string, std::int64_t> counters;  ///< num_batches_tracked, as last set.
-  std::int64_t micro_batches_since_set = 0;
+  std::int64_t runs_since_set = 0;
 };
 
 }  // namespace millrace

@@ -155,9 +155,13 @@ TensorMap Trainer::weights() {
   TensorMap state = runtime::read_parameters(
       impl_->resources, impl_->resources.local().first_replica, &planning::StageLayout::weights);
   state.merge(runtime::read_statistics(impl_->resources));
-  for (const auto& [name, count] : impl_->counters) {
-    state[name] = Tensor(DType::int64, {});
-    state[name].values<std::int64_t>()[0] = count + impl_->micro_batches_since_set;
+  for (const nn::Node& node : impl_->program.network.nodes) {
+    if (node.layer && node.signature().counts_batches) {
+      const std::string name = nn::counter_name(node);
+      state[name] = Tensor(DType::int64, {});
+      state[name].values<std::int64_t>()[0] =
+          impl_->counters.at(name) + (node.takes_statistics() ? impl_->runs_since_set : 0);
+    }
   }
   return state;
 }
@@ -189,7 +193,7 @@ void Trainer::Impl::set_weights(const TensorMap& weights) {
   executor.synchronize();
   training::require_same_weights(weights, options.processes);
   runtime::write_weights(resources, weights);
-  micro_batches_since_set = 0;
+  runs_since_set = 0;
   for (const int index : program.graph.layers) {
     const nn::Node& node = program.network.nodes[index];
     if (node.signature().counts_batches) {

@@ -15,6 +15,8 @@ using Expected = std::map<std::string, checks::Values>;
 /// What the call of a case should write, by buffer.
 Expected reference(const checks::Case& any, const checks::Call& call);
 
+Expected expect(const checks::NormForwardCase& entry, const checks::Call& call);
+Expected expect(const checks::NormBackwardCase& entry, const checks::Call& call);
 Expected expect(const checks::LossCase& entry, const checks::Call& call);
 Expected expect(const checks::SquaresCase& entry, const checks::Call& call);
 Expected expect(const checks::TotalCase& entry, const checks::Call& call);

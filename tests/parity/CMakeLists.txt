@@ -20,6 +20,11 @@ endfunction()
 
 parity_driver(parity_driver millrace)
 pytorch_test(parity_resnets millrace parity_driver first-step --models resnet18 resnet50)
+set(layouts layouts --models resnet18
+  --mpirun "${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader --mca oob_tcp_if_include lo")
+if(MILLRACE_HAS_MPI)
+  pytorch_test(parity_layouts millrace parity_driver ${layouts})
+endif()
 pytorch_test(parity_strict_loading millrace parity_driver strict-loading)
 
 add_test(NAME parity_transforms COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh
@@ -48,4 +53,7 @@ if(TARGET millrace_simgpu)
   parity_driver(parity_driver_simgpu millrace_host millrace_simgpu)
   pytorch_test(parity_resnets_simgpu millrace-simgpu parity_driver_simgpu first-step
     --models resnet18 resnet50 --devices cuda:0,cuda:1,cuda:2,cuda:3 --replicas 2 --micro-batches 2)
+  if(MILLRACE_HAS_MPI)
+    pytorch_test(parity_layouts_simgpu millrace-simgpu parity_driver_simgpu ${layouts} --devices cuda:0)
+  endif()
 endif()

@@ -15,6 +15,7 @@ class Split:
 
     replicas: int = 1
     micro_batches: int = 1
+    frozen_statistics: tuple[str, ...] = ()
 
 
 def forward_backward(
@@ -28,6 +29,8 @@ def forward_backward(
 
     Batch norm sees one micro-batch at a time, and only replica 0's running statistics are kept.
     """
+    for name in split.frozen_statistics:
+        model.get_submodule(name).eval()
     total = 0.0
     kept: list[Tensor] = []
     for share in torch.arange(len(images)).tensor_split(split.replicas):

@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,12 +84,14 @@ def driver_results(subject: Subject, name: str) -> Tensors:
     return results
 
 
-def train_one_step(subject: Subject, options: dict[str, object]) -> tuple[float, Tensors]:
+def train_one_step(
+    subject: Subject, options: dict[str, object], launcher: Sequence[str] = ()
+) -> tuple[float, Tensors]:
     """Return the loss and the saved weights."""
     saved = subject.folder / "saved"
     options = options | {"steps": 1, "optimizer": "sgd", "precision": "fp32", "save": saved}
     flags = [f"--{flag}={value}" for flag, value in options.items()]
-    report = json.loads(run(subject.program, "train", "--json", "--no-shuffle", *flags))
+    report = json.loads(run(*launcher, subject.program, "train", "--json", "--no-shuffle", *flags))
     return report["losses"][0], load_file(saved)
 
 
@@ -144,6 +147,34 @@ def check_first_step(subject: Subject, name: str) -> bool:
     return judge(f"{name} step of SGD", ours, exact[1], rounded[1]) and passed
 
 
+def check_layouts(subject: Subject, name: str, mpirun: list[str]) -> bool:
+    """With --norm-rows 12, every layout must do what PyTorch does with two halves of 24 rows."""
+    model = random_resnet(name)
+    images = torch.randn(2 * ROWS, 3, IMAGE_SIZE, IMAGE_SIZE)
+    labels = torch.randint(CLASSES, (2 * ROWS,))
+    save_file(model.state_dict(), subject.folder / "start")
+    save_file({"images": images, "labels": labels}, subject.folder / "nchw")
+    kind = subject.devices.split(":")[0]
+    common = {"model": name, "weights": subject.folder / "start", "batch": 2 * ROWS}
+    common |= {"data": subject.folder / "nchw", "lr": LEARNING_RATE, "norm-rows": ROWS}
+    passed = True
+    for frozen in ((), ("bn1", "layer2")):
+        split = Split(1, 2, frozen)
+        exact = pytorch_step(model, images.double(), labels, split)[1]
+        rounded = pytorch_step(model, images, labels, split)[1]
+        for processes, replicas, stages in ((1, 1, 1), (1, 1, 2), (1, 2, 1), (1, 4, 1), (2, 1, 1), (2, 2, 1)):
+            options = common | {"replicas": replicas, "stages": stages}
+            options["freeze-statistics"] = ",".join(frozen) or "none"
+            if processes == 1:
+                options["devices"] = ",".join(f"{kind}:{i}" for i in range(replicas * stages))
+            launcher = [*mpirun, "-n", str(processes)] if processes > 1 else []
+            loss, saved = train_one_step(subject, options, launcher)
+            ours = changes(state_of(model), saved) | {"loss": torch.tensor(loss, dtype=torch.float64)}
+            title = f"{processes}x{replicas}x{stages}, {len(frozen)} frozen"
+            passed &= judge(title, ours, exact, rounded)
+    return passed
+
+
 def check_strict_loading(subject: Subject, name: str) -> None:
     sizes = {"classes": CLASSES, "image-size": 40, "batch": 2}
     _, saved = train_one_step(
@@ -155,7 +186,8 @@ def check_strict_loading(subject: Subject, name: str) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=["first-step", "strict-loading"])
+    parser.add_argument("check", choices=["first-step", "layouts", "strict-loading"])
+    parser.add_argument("--mpirun", default="mpirun", help="with its options, between spaces")
     parser.add_argument("--program", type=Path, required=True, help="millrace or millrace-simgpu")
     parser.add_argument("--driver", type=Path, required=True, help="built from gradient_driver.cpp")
     parser.add_argument("--devices", default="cpu:0")
@@ -176,6 +208,8 @@ def main() -> int:
             torch.manual_seed(arguments.seed)
             if arguments.check == "first-step":
                 passed &= check_first_step(subject, name)
+            elif arguments.check == "layouts":
+                passed &= check_layouts(subject, name, arguments.mpirun.split())
             else:
                 check_strict_loading(subject, name)
     return 0 if passed else 1

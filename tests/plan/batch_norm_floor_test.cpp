@@ -60,5 +60,50 @@ TEST(BatchNormFloor, InferenceAndModelsWithoutBatchNormHaveNone) {
   EXPECT_EQ(plain.batch_norm_note(), "");
 }
 
+TEST(NormRows, MicroBatchesHoldWholeRunsAndThePlannerChoosesAmongThem) {
+  const Plan planned =
+      plan(kNormalising, {.stages = 2, .replicas = 2, .batch = 44, .norm_rows = 8});
+  EXPECT_THAT(planned.micro_batch_rows(0), testing::ElementsAre(16, 8));
+  EXPECT_THAT(planned.micro_batch_rows(1), testing::ElementsAre(16, 4));
+  EXPECT_FALSE(planned.starves_batch_norm());
+  EXPECT_THAT(planned.batch_norm_note(), testing::HasSubstr("last run has only 4"));
+  EXPECT_EQ(fewest_rows(plan(kNormalising, {.stages = 2, .batch = 32, .norm_rows = 4})), 4);
+}
+
+TEST(NormRows, ARunThatWouldSpanMicroBatchesIsRefused) {
+  EXPECT_ERROR(plan(kNormalising, {.batch = 24, .micro_batches = 3, .norm_rows = 12}),
+               InvalidArgument, "2 runs", "at most 2 micro-batches");
+  EXPECT_ERROR(plan(kNormalising, {.batch = 24, .micro_batch_size = 8, .norm_rows = 12}),
+               InvalidArgument, "multiple of 12");
+  EXPECT_ERROR(plan(kNormalising, {.norm_rows = -1}), InvalidArgument, "norm rows");
+}
+
+TEST(NormRows, TheLedgerShowsWhatTheReplicasExchange) {
+  const auto exchanged = [](const PlanOptions& options, const std::string& start) {
+    const Timeline step = predict(plan(kNormalising, options), Profile::of_gpu("h100"));
+    return std::ranges::count_if(step.spans, [&](const Span& span) {
+      return span.device == 0 && span.name.starts_with(start) && span.bytes > 0;
+    });
+  };
+  const TensorMap state = initial_weights(kNormalising, 0);
+  const auto norms = std::ranges::count_if(
+      state, [](const auto& entry) { return entry.first.ends_with("running_mean"); });
+  EXPECT_EQ(exchanged({.replicas = 4, .batch = 16}, "statistics of"), norms);
+  EXPECT_EQ(exchanged({.replicas = 4, .batch = 16}, "backward sums of"), norms);
+  EXPECT_EQ(exchanged({.replicas = 4, .batch = 64}, "statistics of"), 0);
+  EXPECT_EQ(exchanged({.replicas = 4, .batch = 64}, "running statistics"), 0);
+  EXPECT_EQ(exchanged({.replicas = 4, .batch = 16, .norm_rows = 4}, "statistics of"), 0);
+  EXPECT_EQ(exchanged({.replicas = 4, .batch = 16, .norm_rows = 4}, "running statistics"), 1);
+  EXPECT_THAT(plan(kNormalising, {.replicas = 4, .batch = 16}).batch_norm_note(),
+              testing::HasSubstr("a batch of 64 would avoid"));
+}
+
+TEST(FrozenStatistics, TheyLiftTheFloorOnlyWhenNoNormIsLeft) {
+  EXPECT_EQ(micro_batch_floor(kNormalising, {.frozen_statistics = {"*"}}), 1);
+  EXPECT_EQ(micro_batch_floor(test::small_resnet(), {.frozen_statistics = {"block"}}), 16);
+  EXPECT_ERROR(plan(kNormalising, {.frozen_statistics = {"*", "blok"}}), InvalidArgument, "'blok'");
+  EXPECT_ERROR(plan(test::chain(2), {.frozen_statistics = {"fc0"}}), InvalidArgument, "has none");
+}
+
 }  // namespace
 }  // namespace millrace::test

@@ -112,5 +112,22 @@ TEST(Verifier, RejectsRangesThatAreUndeclaredOrOutsideTheArena) {
   EXPECT_ERROR(verify(outside), Error, "outside the arena");
 }
 
+TEST(Verifier, RejectsANormThatGoesOnWithoutTheOtherReplicasStatistics) {
+  const Program sharing = plan(test::small_resnet(), {.replicas = 2, .batch = 8}).program();
+  const auto gathers = [](const Command& command) {
+    return command.payload == Payload::piece_sums;
+  };
+  Program program = sharing;
+  const auto first = first_command(program, gathers);
+  training_commands(program).erase(first, first + 2);
+  EXPECT_ERROR(verify_code(program), Error, "without the other replicas' statistics");
+
+  program = sharing;
+  for (Command& part : std::span(first_command(program, gathers), 2)) {
+    part.writes[0].end -= 16;
+  }
+  EXPECT_ERROR(verify(program), Error, "without the other replicas' statistics");
+}
+
 }  // namespace
 }  // namespace millrace::planning

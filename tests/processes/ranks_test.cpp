@@ -103,6 +103,19 @@ TEST_P(Ranks, TrainToTheBitsOfTwoReplicasInOneProcess) {
   EXPECT_TRUE(same_bits(apart.weights, together.weights));
 }
 
+TEST_P(Ranks, WithNormRowsAllLearnTheWeightsAndStatisticsOfOneDevice) {
+  const Model model = small_resnet();
+  const Sgd sgd{.lr = 0.05};
+  // The ranks hold whole runs of 4 rows, and share one of the runs of 6.
+  for (const std::int64_t norm_rows : {4, 6}) {
+    PlanOptions options{.batch = 16, .shard_optimizer = GetParam(), .norm_rows = norm_rows};
+    const History alone = history_in({}, model, plan(model, options), sgd);
+    options.replicas = 2;
+    const History apart = history_in(world, model, plan(model, options), sgd);
+    EXPECT_TRUE(all_close(apart.weights, alone.weights, 1e-5)) << norm_rows;
+  }
+}
+
 TEST_P(Ranks, SaveAndResumeTheCheckpointOfOneProcess) {
   const TemporaryFolder own;
   const std::string shared = world.all_gather(own.file("shared")).front();

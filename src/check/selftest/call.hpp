@@ -32,20 +32,26 @@ using Buffers = std::map<std::string, Buffer>;
 
 /// Converts to a pointer of whichever type a primitive's field has.
 struct Address {
-  void* data = nullptr;
+  std::byte* data = nullptr;
+  std::int64_t element_bytes = 0;
+
+  /// Null stays null.
+  Address operator+(std::int64_t elements) const {
+    return {data == nullptr ? nullptr : data + elements * element_bytes, element_bytes};
+  }
 
   template <typename T>
   operator T*() const {  // NOLINT(*-explicit-*)
-    return static_cast<T*>(data);
+    return static_cast<T*>(static_cast<void*>(data));
   }
 };
 
 /// Where a call's buffers lie on the device. A name that it lacks gives null.
 struct Addresses {
-  std::map<std::string, void*> by_name;
+  std::map<std::string, Address> by_name;
 
   Address operator()(const std::string& name) const {
-    return {by_name.contains(name) ? by_name.at(name) : nullptr};
+    return by_name.contains(name) ? by_name.at(name) : Address{};
   }
   [[nodiscard]] core::Terms terms() const { return {(*this)("term1"), (*this)("term2")}; }
 };

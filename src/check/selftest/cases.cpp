@@ -146,6 +146,21 @@ void put_column_statistics(Table& table) {
     put(table, "batch_norm_forward",
         NormForwardCase{.positions = size.positions, .channels = size.channels, .input_mean = 1e3});
   }
+  for (const Matrix& size : {Matrix{8, 5}, Matrix{40, 72}}) {
+    // A short last run, a replica's part in a sum of running statistics, and runs that span ranks.
+    for (const core::Runs& runs : {core::Runs{7, 3}, core::Runs{4, 2, 0, 1, true, 3},
+                                   core::Runs{7, 7, 0, 3}, core::Runs{11, 3, 0, 3}}) {
+      const bool residual = runs.length == 3;
+      put(table, "batch_norm_forward",
+          NormForwardCase{size.positions, size.channels, Mode::train, true, residual, 0.5, runs});
+      put(table, "batch_norm_backward",
+          NormBackwardCase{size.positions, size.channels, true, residual, residual, runs});
+    }
+    put(table, "batch_norm_forward",
+        NormForwardCase{size.positions, size.channels, Mode::evaluate, true, false, 0.5, {}, true});
+    put(table, "batch_norm_backward",
+        NormBackwardCase{size.positions, size.channels, true, false, false, {}, true});
+  }
   bool residual = false;
   for (const Matrix& size : kLargeMatrices) {
     put_bias(table, size);

@@ -39,6 +39,8 @@ struct NormForwardCase {
   bool relu = false;
   bool residual = false;
   double input_mean = 0.5;
+  core::Runs runs{};    ///< Each row has `positions`. Ranks take their turns on the one device.
+  bool frozen = false;  ///< It evaluates, and saves its statistics for a backward pass.
 };
 
 struct NormBackwardCase {
@@ -47,6 +49,8 @@ struct NormBackwardCase {
   bool relu = false;
   bool residual = false;
   bool two_terms = false;
+  core::Runs runs{};
+  bool frozen = false;
 };
 
 /// `add`, or `relu_backward`.

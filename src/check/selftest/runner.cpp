@@ -114,7 +114,8 @@ Buffers Runner::run(const Call& call, const core::RigOptions& options) {
       rig_.run({images.begin(), images.end()}, options, [&] {
         latest_ = {};
         for (std::size_t i = 0; i < names.size(); ++i) {
-          latest_.by_name[names[i]] = rig_.address(i);
+          latest_.by_name[names[i]] = {static_cast<std::byte*>(rig_.address(i)),
+                                       size_of(call.buffers.at(names[i]).dtype)};
         }
         repeat(call);
       });

@@ -232,6 +232,16 @@ FlagGroup pipeline_flags(Request& request) {
         store_micro_batches},
        count_flag("--micro-batch-size", request.plan.micro_batch_size,
                   "Rows in a micro-batch, in place of their number"),
+       count_flag("--norm-rows", request.plan.norm_rows,
+                  "Rows that batch norm takes together, on any hardware (default: a micro-batch)",
+                  0),
+       {"--freeze-statistics", "LAYER,...",
+        "Batch norms that use and keep their running statistics, such as '*'; or `none`",
+        [&names = request.plan.frozen_statistics](const std::string& text) {
+          const std::vector<std::string> more = split_list(text);
+          names.insert(names.end(), more.begin(), more.end());
+          names.resize(text == "none" ? 0 : names.size());
+        }},
        {"--schedule", "NAME|FILE", joined(schedule_names()) + ", auto or a CSV file (default 1f1b)",
         [&request](const std::string& text) { store_schedule(request, text); }},
        count_flag("--chunks", request.plan.chunks, "Stages on each device (interleaved, zb-v: 2)"),

@@ -46,9 +46,7 @@ LayerPointer make_input(const Shape& shape, std::int64_t stored_channels,
                         const InputOptions& options);
 LayerPointer make_conv2d(const Shape& input, std::int64_t stored_channels,
                          const Conv2dOptions& options);
-/// With `residual`, a second input is added before the ReLU.
-LayerPointer make_batch_norm(const Shape& input, const BatchNormOptions& options, bool residual,
-                             bool relu);
+LayerPointer make_batch_norm(const Shape& input, const NormRecipe& recipe);
 LayerPointer make_sum(const Shape& input, int inputs, bool relu);
 
 }  // namespace millrace::nn

@@ -81,6 +81,21 @@ class Generator {
     return output;
   }
 
+  /// Appends a layer's pass, in two halves if the replicas must meet in the middle of it.
+  void append_pass(int stage, Phase phase, Instruction instruction) {
+    const nn::Node& node = nodes_[instruction.node];
+    const core::Runs& runs = options_.runs;
+    const bool needs_sums = runs_forward(instruction) || instruction.input_gradients[0] != kNone;
+    if (runs.ranks > 1 && node.takes_statistics() && needs_sums) {
+      instruction.table = new_buffer(stage, {.fixed_bytes = runs.ranks * runs.most_pieces() *
+                                                            node.signature().piece_sum_bytes});
+      instruction.half = core::Half::first;
+      code_[stage].instructions(phase).push_back(instruction);
+      instruction.half = core::Half::second;
+    }
+    code_[stage].instructions(phase).push_back(std::move(instruction));
+  }
+
   int upload(int stage, int node) {
     std::vector<HostPort>& uploads = code_[stage].uploads;
     const auto same = [&](const HostPort& port) { return port.node == node; };
@@ -164,7 +179,7 @@ class Generator {
     }
     instruction.output = values_[stage][node] = new_value(stage, node);
     for (const nn::SavedSpec& spec : signature.saved) {
-      const nn::SavedSpec saved = spec.in(options_.precision);
+      const nn::SavedSpec saved = spec.in(options_.precision, options_.runs.most_pieces());
       instruction.saved.push_back(options_.training || signature.always_saves
                                       ? new_buffer(stage, {saved.row_bytes, saved.fixed_bytes})
                                       : kNone);
@@ -191,7 +206,7 @@ class Generator {
         instruction.input_gradients = input_gradients_[node];
         download(node);
       }
-      code_[stage].instructions(Phase::forward).push_back(std::move(instruction));
+      append_pass(stage, Phase::forward, std::move(instruction));
     }
   }
 
@@ -209,8 +224,8 @@ class Generator {
     }
     for (const int node : members) {
       if (needed[node]) {
-        Instruction instruction = forward_instruction(stage, node, InstructionKind::recompute);
-        code_[stage].instructions(Phase::backward).push_back(std::move(instruction));
+        append_pass(stage, Phase::backward,
+                    forward_instruction(stage, node, InstructionKind::recompute));
       }
     }
   }
@@ -251,7 +266,7 @@ class Generator {
       Instruction instruction = gradient_instruction(stage, node, InstructionKind::input_gradient,
                                                      signature.input_gradient_reads);
       instruction.input_gradients = wanted;
-      code_[stage].instructions(Phase::backward).push_back(std::move(instruction));
+      append_pass(stage, Phase::backward, std::move(instruction));
     }
     if (nodes_[node].runs_weight_pass()) {
       const bool split = !options_.split.empty() && options_.split[stage];
@@ -310,7 +325,7 @@ class Generator {
 std::vector<int> Instruction::reads() const {
   std::vector<int> list;
   append_buffers(list, inputs);
-  append_buffers(list, {terms[0], terms[1], key});
+  append_buffers(list, {terms[0], terms[1], key, half == core::Half::second ? table : kNone});
   if (kind == InstructionKind::input_gradient || kind == InstructionKind::weight_gradient) {
     append_buffers(list, saved);
     append_buffers(list, {output});
@@ -321,6 +336,7 @@ std::vector<int> Instruction::reads() const {
 std::vector<int> Instruction::writes() const {
   std::vector<int> list;
   append_buffers(list, input_gradients);
+  append_buffers(list, {half == core::Half::first ? table : kNone});
   if (runs_forward(*this)) {
     append_buffers(list, saved);
   }

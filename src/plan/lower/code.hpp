@@ -53,12 +53,17 @@ struct Instruction {
   std::array<int, 2> terms{kNone, kNone};  ///< The output's gradient.
   std::vector<int> input_gradients;
   int key = kNone;
+  /// Where runs span replicas, a batch norm's pass is two instructions with the same operands. The
+  /// replicas all-gather `table` between them.
+  core::Half half = core::Half::both;
+  int table = kNone;
 
   [[nodiscard]] nn::PassKind pass() const {
     return kind == InstructionKind::input_gradient    ? nn::PassKind::input_gradient
            : kind == InstructionKind::weight_gradient ? nn::PassKind::weight_gradient
                                                       : nn::PassKind::forward;
   }
+  [[nodiscard]] double share_of_pass() const { return half == core::Half::both ? 1 : 0.5; }
   [[nodiscard]] std::vector<int> reads() const;
   [[nodiscard]] std::vector<int> writes() const;
 };
@@ -108,6 +113,7 @@ struct CodeOptions {
   bool training = true;
   bool recompute = false;
   std::vector<bool> split;  ///< By stage: whether it has a `weights` phase. Empty if none has.
+  core::Runs runs{};        ///< Those of the largest micro-batch.
 };
 
 /// The code of every stage. Its buffers have sizes, and get their offsets from `pack_buffers`.

@@ -43,7 +43,7 @@ Emitter::Footprint Emitter::footprint(int stage, Phase phase, int first, int end
       }
     }
     for (const int buffer : instruction.writes()) {
-      if (code.buffers[buffer].port) {
+      if (code.buffers[buffer].port && !lists(result.ports_written, buffer)) {
         result.ports_written.push_back(buffer);
       }
     }
@@ -100,13 +100,14 @@ void Emitter::copy(const Visit& visit, Lane lane, Payload payload, int node, con
 
 void Emitter::compute(const Visit& visit, Phase phase, int first, int end) {
   const StageCode& code = program_.code(kind_, visit.stage);
-  const Footprint touched = end == kNone
-                                ? whole_phases_[visit.stage][static_cast<std::size_t>(phase)]
-                                : footprint(visit.stage, phase, first, end);
-  end = end == kNone ? static_cast<int>(code.instructions(phase).size()) : end;
+  const auto count = static_cast<int>(code.instructions(phase).size());
+  end = end == kNone ? count : end;
   if (first == end) {
     return;
   }
+  const Footprint touched = end - first == count
+                                ? whole_phases_[visit.stage][static_cast<std::size_t>(phase)]
+                                : footprint(visit.stage, phase, first, end);
   const int device = program_.device_of(visit.replica, visit.stage);
   Command& command = append(CommandKind::compute, device, Lane::compute, visit.stage);
   locate(command, visit);
@@ -184,6 +185,15 @@ void Emitter::exchange(int stage, Payload payload, const Bucket& bucket) {
   const std::int64_t flat = payload == Payload::weights ? layout.weights : layout.gradients;
   collective(stage, payload, bucket.first_node, flat + bucket.begin * kFloat,
              (bucket.end - bucket.begin) * kFloat);
+}
+
+void Emitter::exchange(const Visit& visit, Phase phase, const Instruction& first_half) {
+  const Range table = port(visit, first_half.table);
+  collective(visit.stage, Payload::piece_sums, first_half.node, table.begin, table.bytes());
+  for (Command& part : std::span(segment_.commands).last(program_.options.replicas)) {
+    part.micro_batch = visit.micro_batch;
+    part.phase = phase;
+  }
 }
 
 }  // namespace millrace::planning

@@ -40,6 +40,9 @@ class Emitter {
   void transfer(const Visit& visit, const Transfer& transfer, SlotPair other_slots);
   /// Every replica's part of a collective over a bucket's gradients or weights.
   void exchange(int stage, Payload payload, const Bucket& bucket);
+  /// Likewise over the table that the first half of a pass wrote. All replicas have `visit`'s
+  /// slots.
+  void exchange(const Visit& visit, Phase phase, const Instruction& first_half);
 
   // Single commands and ranges, from which those above and the optimizer's segments are built.
   void collective(int stage, Payload payload, int node, std::int64_t offset, std::int64_t bytes);

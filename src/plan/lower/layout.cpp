@@ -70,9 +70,22 @@ void place_parameters(Program& program) {
       program.nodes[index].parameters.push_back(stage.parameters);
       stage.parameters += padded_elements(spec);
     }
-    for (const nn::StateSpec& spec : node.signature().statistics) {
-      program.nodes[index].statistics.push_back(stage.statistic_elements);
-      stage.statistic_elements += padded_elements(spec);
+  }
+}
+
+void place_statistics(Program& program) {
+  for (const bool tracked : {true, false}) {
+    for (const int index : program.graph.layers) {
+      const nn::Node& node = program.network.nodes[index];
+      if (node.takes_statistics() != tracked) {
+        continue;
+      }
+      StageLayout& stage = program.stages[program.graph.stage_of[index]];
+      for (const nn::StateSpec& spec : node.signature().statistics) {
+        program.nodes[index].statistics.push_back(stage.statistic_elements);
+        stage.statistic_elements += padded_elements(spec);
+        stage.tracked_elements += tracked ? padded_elements(spec) : 0;
+      }
     }
   }
 }
@@ -200,6 +213,7 @@ void lay_out(Program& program) {
   const PlanOptions& options = program.options;
   const std::vector<bool> split = place_stages(program);
   place_parameters(program);
+  place_statistics(program);
   size_workspace(program);
 
   program.evaluation = generate_code(program.network, program.graph,
@@ -208,8 +222,9 @@ void lay_out(Program& program) {
     pack_buffers(code, program.largest_rows(), 1, false);
   }
   if (!options.inference_only) {
-    program.training = generate_code(program.network, program.graph,
-                                     {options.precision, true, options.recompute, split});
+    program.training =
+        generate_code(program.network, program.graph,
+                      {options.precision, true, options.recompute, split, program.rows[0][0].runs});
     for (std::size_t stage = 0; stage < program.training.size(); ++stage) {
       pack_buffers(program.training[stage], program.largest_rows(), program.stages[stage].slots,
                    options.recompute);

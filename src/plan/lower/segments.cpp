@@ -4,7 +4,8 @@
 #include <deque>
 #include <map>
 #include <numeric>
-#include <optional>
+#include <span>
+#include <utility>
 
 #include "plan/lower/emitter.hpp"
 #include "plan/lower/lowering.hpp"
@@ -29,13 +30,17 @@ class Pool {
   std::deque<int> free_;
 };
 
+/// How often replicas have reached each bucket's end, or each first half of a pass.
+using Arrivals = std::map<const void*, int>;
+
 /// Follows one replica through its schedule.
 class ReplicaWalk {
  public:
-  ReplicaWalk(const Program& program, int replica)
+  ReplicaWalk(const Program& program, int replica, bool reduces)
       : program_(program),
         replica_(replica),
         order_(issue_order(program.schedules[replica])),
+        reduces_(reduces),
         slot_pairs_(program.stages.size(), std::vector<SlotPair>(program.rows[replica].size())),
         unfinished_(program.stages.size(), program.rows[replica].size()) {
     for (const StageLayout& stage : program.stages) {
@@ -44,49 +49,88 @@ class ReplicaWalk {
     }
   }
 
-  /// A bucket of a stage's gradients.
-  struct Completed {
-    int stage = 0;
-    std::size_t bucket = 0;
-  };
+  [[nodiscard]] bool done() const { return next_ == order_.size() && pieces_.empty(); }
 
-  [[nodiscard]] bool done() const { return next_ == order_.size(); }
-
-  /// Emits the next action. A stage's last action is split where its buckets end, and each call
-  /// emits one piece and returns the bucket that it completes.
-  std::optional<Completed> advance(Emitter& emitter,
-                                   const std::vector<std::vector<Bucket>>& buckets) {
-    const Action& action = order_[next_];
-    if (piece_ == 0) {
-      assign_slots(action);
+  /// Emits the next action, or as much of it as comes before a collective, and then that collective
+  /// if the other replicas have got as far. Were it issued behind later commands, it would wait for
+  /// them whenever the two streams share a hardware queue.
+  void advance(Emitter& emitter, Arrivals& arrivals) {
+    if (pieces_.empty()) {
+      start(order_[next_++]);
     }
-    const Visit visit{replica_, action.stage, action.micro_batch,
-                      program_.rows[replica_][action.micro_batch],
-                      slot_pairs_[action.stage][action.micro_batch]};
-    const std::vector<Bucket>& own = buckets[action.stage];
-    if (action.kind == ActionKind::forward || unfinished_[action.stage] > 0 || own.empty()) {
-      action.kind == ActionKind::forward ? forward(emitter, visit)
-                                         : backward(emitter, visit, action.kind, {});
-      ++next_;
-      return std::nullopt;
+    for (bool meets = false; !meets && !pieces_.empty(); pieces_.pop_front()) {
+      const Piece& piece = pieces_.front();
+      emit(emitter, piece);
+      const void* place =
+          piece.bucket != nullptr ? static_cast<const void*>(piece.bucket) : piece.first_half;
+      meets = place != nullptr;
+      if (meets && ++arrivals[place] % program_.options.replicas == 0) {
+        piece.bucket != nullptr ? emitter.exchange(visit_.stage, Payload::bucket, *piece.bucket)
+                                : emitter.exchange(visit_, piece.phase, *piece.first_half);
+      }
     }
-    const Completed completed{action.stage, piece_};
-    backward(emitter, visit, action.kind,
-             {piece_ == 0 ? 0 : own[piece_ - 1].end_instruction, own[piece_].end_instruction,
-              piece_ == 0, piece_ + 1 == own.size()});
-    piece_ = (piece_ + 1) % own.size();
-    next_ += piece_ == 0 ? 1 : 0;
-    return completed;
   }
 
  private:
-  /// Some instructions of the phase that completes a stage's gradients. By default, all of them.
+  /// Some instructions of a phase, and the collective that follows them, if any.
   struct Piece {
+    Phase phase = Phase::forward;
     int first_instruction = 0;
-    int end_instruction = kNone;
-    bool first = true;
-    bool last = true;
+    int end_instruction = 0;
+    const Bucket* bucket = nullptr;
+    const Instruction* first_half = nullptr;
+    bool opens = false;   ///< The phase's copies in come before it,
+    bool closes = false;  ///< and its copies out after it.
   };
+
+  void start(const Action& action) {
+    assign_slots(action);
+    visit_ = {replica_, action.stage, action.micro_batch,
+              program_.rows[replica_][action.micro_batch],
+              slot_pairs_[action.stage][action.micro_batch]};
+    if (action.kind == ActionKind::forward) {
+      divide(Phase::forward, {});
+      return;
+    }
+    std::span<const Bucket> buckets;
+    if (reduces_ && unfinished_[action.stage] == 0) {
+      buckets = program_.stages[action.stage].buckets;
+    }
+    const bool has_weights_phase = program_.training[action.stage].last_phase() == Phase::weights;
+    if (action.kind != ActionKind::weight_gradient) {
+      divide(Phase::backward, has_weights_phase ? std::span<const Bucket>() : buckets);
+    }
+    if (action.kind != ActionKind::input_gradient && has_weights_phase) {
+      divide(Phase::weights, buckets);
+    } else if (action.kind == ActionKind::weight_gradient) {
+      for (const Bucket& bucket : buckets) {  // The backward phase has completed them already.
+        pieces_.push_back({.phase = Phase::weights, .bucket = &bucket});
+      }
+    }
+  }
+
+  /// Cuts a phase after each first half, and where each bucket ends.
+  void divide(Phase phase, std::span<const Bucket> buckets) {
+    const std::vector<Instruction>& code = program_.training[visit_.stage].instructions(phase);
+    const std::size_t opening = pieces_.size();
+    int first = 0;
+    const auto cut = [&](int end) -> Piece& {
+      return pieces_.emplace_back(Piece{phase, std::exchange(first, end), end});
+    };
+    for (int end = 0; end <= std::ssize(code); ++end) {
+      if (end > 0 && code[end - 1].half == core::Half::first) {
+        cut(end).first_half = &code[end - 1];
+      }
+      for (; !buckets.empty() && buckets[0].end_instruction == end; buckets = buckets.subspan(1)) {
+        cut(end).bucket = buckets.data();
+      }
+    }
+    if (first < std::ssize(code) || pieces_.size() == opening) {
+      cut(static_cast<int>(code.size()));
+    }
+    pieces_[opening].opens = true;
+    pieces_.back().closes = true;
+  }
 
   /// Takes and releases the action's slot and hold.
   void assign_slots(const Action& action) {
@@ -109,34 +153,21 @@ class ReplicaWalk {
 
   // An activation is copied just before its consumer is issued, and a gradient just after its
   // producer. At those points the micro-batch holds its slots on both stages.
-  void forward(Emitter& emitter, const Visit& visit) const {
-    emitter.uploads(visit);
-    for (const Transfer& transfer : program_.training[visit.stage].receives) {
-      emitter.transfer(visit, transfer, slot_pairs_[transfer.from_stage][visit.micro_batch]);
-    }
-    emitter.compute(visit, Phase::forward);
-    emitter.downloads(visit);
-  }
-
-  // A stage without weight-gradient instructions completes its gradients in the backward phase,
-  // even when that ran as an earlier action. The pieces of its last action are then empty.
-  void backward(Emitter& emitter, const Visit& visit, ActionKind kind, const Piece& piece) const {
-    const StageCode& code = program_.training[visit.stage];
-    const bool splits_backward = code.last_phase() == Phase::backward;
-    if (kind != ActionKind::weight_gradient) {
-      if (splits_backward) {
-        emitter.compute(visit, Phase::backward, piece.first_instruction, piece.end_instruction);
-      } else if (piece.first) {
-        emitter.compute(visit, Phase::backward);
-      }
-      for (std::size_t i = 0; (splits_backward ? piece.last : piece.first) && i < code.sends.size();
-           ++i) {
-        const Transfer& transfer = code.sends[i];
-        emitter.transfer(visit, transfer, slot_pairs_[transfer.to_stage][visit.micro_batch]);
+  void emit(Emitter& emitter, const Piece& piece) const {
+    const StageCode& code = program_.training[visit_.stage];
+    if (piece.opens && piece.phase == Phase::forward) {
+      emitter.uploads(visit_);
+      for (const Transfer& transfer : code.receives) {
+        emitter.transfer(visit_, transfer, slot_pairs_[transfer.from_stage][visit_.micro_batch]);
       }
     }
-    if (kind != ActionKind::input_gradient && !splits_backward) {
-      emitter.compute(visit, Phase::weights, piece.first_instruction, piece.end_instruction);
+    emitter.compute(visit_, piece.phase, piece.first_instruction, piece.end_instruction);
+    if (piece.closes && piece.phase == Phase::forward) {
+      emitter.downloads(visit_);
+    } else if (piece.closes && piece.phase == Phase::backward) {
+      for (const Transfer& transfer : code.sends) {
+        emitter.transfer(visit_, transfer, slot_pairs_[transfer.to_stage][visit_.micro_batch]);
+      }
     }
   }
 
@@ -144,33 +175,38 @@ class ReplicaWalk {
   int replica_;
   std::vector<Action> order_;
   std::size_t next_ = 0;
-  std::size_t piece_ = 0;    ///< How many pieces of the next action have been emitted.
-  std::vector<Pool> slots_;  ///< By stage, as are the members below.
+  bool reduces_;
+  Visit visit_;               ///< Of the current action,
+  std::deque<Piece> pieces_;  ///< and what is left of it.
+  std::vector<Pool> slots_;   ///< By stage, as are the members below.
   std::vector<Pool> holds_;
   std::vector<std::vector<SlotPair>> slot_pairs_;
   std::vector<std::size_t> unfinished_;
 };
 
-void emit_training(Program& program, SegmentKind kind,
-                   const std::vector<std::vector<Bucket>>& buckets) {
+/// Replicas whose runs span them all have the same schedule, so by taking turns they reach each
+/// first half in the same round, and none goes on before its collective has been emitted.
+void emit_training(Program& program, SegmentKind kind) {
   Emitter emitter(program, kind);
+  const int replicas = program.options.replicas;
   std::vector<ReplicaWalk> walks;
-  walks.reserve(program.options.replicas);
-  for (int replica = 0; replica < program.options.replicas; ++replica) {
-    walks.emplace_back(program, replica);
+  walks.reserve(replicas);
+  for (int replica = 0; replica < replicas; ++replica) {
+    walks.emplace_back(program, replica, kind == SegmentKind::forward_backward && replicas > 1);
   }
-  // A bucket is exchanged as soon as all replicas have completed it. Were it issued behind later
-  // pieces, it would wait for them whenever the two streams share a hardware queue.
-  std::map<std::pair<int, std::size_t>, int> replicas_done;
-  const auto done = [](const ReplicaWalk& walk) { return walk.done(); };
-  while (!std::all_of(walks.begin(), walks.end(), done)) {
+  Arrivals arrivals;
+  while (!std::ranges::all_of(walks, &ReplicaWalk::done)) {
     for (ReplicaWalk& walk : walks) {
-      const auto completed = walk.done() ? std::nullopt : walk.advance(emitter, buckets);
-      if (completed &&
-          ++replicas_done[{completed->stage, completed->bucket}] == program.options.replicas) {
-        emitter.exchange(completed->stage, Payload::bucket,
-                         buckets[completed->stage][completed->bucket]);
+      if (!walk.done()) {
+        walk.advance(emitter, arrivals);
       }
+    }
+  }
+  for (int stage = program.graph.stages() - 1; stage >= 0; --stage) {
+    const StageLayout& layout = program.stages[stage];
+    if (program.adds_statistics() && layout.tracked_elements > 0) {
+      emitter.collective(stage, Payload::running_statistics, kNone, layout.statistics,
+                         layout.tracked_elements * kFloat);
     }
   }
 }
@@ -195,18 +231,16 @@ void emit_commands(Program& program) {
   if (program.options.inference_only) {
     return;
   }
-  std::vector<std::vector<Bucket>> buckets(program.stages.size());
   if (program.options.replicas > 1) {
-    emit_training(program, SegmentKind::accumulate, buckets);
+    emit_training(program, SegmentKind::accumulate);
     Emitter reduce(program, SegmentKind::reduce);
     for (int stage = program.graph.stages() - 1; stage >= 0; --stage) {
-      buckets[stage] = program.stages[stage].buckets;
-      for (const Bucket& bucket : buckets[stage]) {
+      for (const Bucket& bucket : program.stages[stage].buckets) {
         reduce.exchange(stage, Payload::bucket, bucket);
       }
     }
   }
-  emit_training(program, SegmentKind::forward_backward, buckets);
+  emit_training(program, SegmentKind::forward_backward);
   emit_clip(program);
   emit_update(program);
 }

@@ -190,7 +190,8 @@ double instruction_seconds(const ProfileData& profile, int device, const nn::Net
                            Precision precision) {
   const DeviceProfile& speeds = profile.device(device);
   if (!profile.roofline && instruction.kind != InstructionKind::sum) {
-    return measured_seconds(speeds, instruction.node, instruction.pass(), rows);
+    return instruction.share_of_pass() *
+           measured_seconds(speeds, instruction.node, instruction.pass(), rows);
   }
   const Work work = instruction_work(network, code, instruction, rows, precision);
   const double streaming = work.bytes / speeds.memory_bandwidth;

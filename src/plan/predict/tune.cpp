@@ -48,7 +48,7 @@ class Search {
   Search(const Model& model, const Profile& profile, const PlanOptions& options,
          std::int64_t memory_limit)
       : model_(model),
-        network_(nn::fuse(model.network(), options.precision, options.parameter_groups)),
+        network_(planning::network_for(model, options)),
         profile_(profile),
         memory_limit_(memory_limit) {
     planning::require_profile_fits(profile, network_, options.precision);
@@ -218,8 +218,7 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
   if (chosen.device_count() > 1) {
     tuning.one_device = unpipelined(model, chosen.options(), 1, profile, tune_options.memory_limit);
   }
-  if (chosen.options().stages > 1 &&
-      options.batch / chosen.device_count() >= micro_batch_floor(model, options)) {
+  if (chosen.options().stages > 1) {
     tuning.plain_replicas = unpipelined(model, chosen.options(), chosen.device_count(), profile,
                                         tune_options.memory_limit);
   }
@@ -236,7 +235,7 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
 
 std::vector<std::int64_t> rows_to_profile(const Model& model, const PlanOptions& options,
                                           const TuneOptions& tune_options) {
-  const nn::Network network = nn::fuse(model.network(), options.precision);
+  const nn::Network network = planning::network_for(model, options);
   std::set<std::int64_t> sizes;
   PlanOptions first = options;
   if (tune_options.choose_schedule && options.chunks > 1) {

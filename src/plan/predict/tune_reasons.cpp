@@ -108,10 +108,11 @@ std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
   compare(tuning, tuning.one_device, "One device", reasons);
   compare(tuning, tuning.plain_replicas,
           fmt::format("Using all {} devices as plain replicas", plan.device_count()), reasons);
-  if (plan.schedule().micro_batches > 1 && uses_batch_statistics(plan.program().network)) {
+  if (plan.schedule().micro_batches > 1 && plan.options().norm_rows == 0 &&
+      uses_batch_statistics(plan.program().network)) {
     reasons.push_back(fmt::format(
         "Batch norm takes its statistics from each micro-batch's {} rows, so another micro-batch "
-        "size trains differently.",
+        "size trains differently, unless --norm-rows fixes them.",
         plan.micro_batch_rows()[0]));
   }
   return reasons;

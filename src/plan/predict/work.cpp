@@ -14,7 +14,8 @@ bool writes_parameter_gradients(const nn::Network& network, const Instruction& i
     return instruction.kind == InstructionKind::weight_gradient;
   }
   const nn::Signature& signature = network.nodes[instruction.node].signature();
-  return !signature.has_weight_pass && !signature.parameters.empty();
+  return !signature.has_weight_pass && !signature.parameters.empty() &&
+         instruction.half != core::Half::second;
 }
 
 std::int64_t stored_parameters(const nn::Node& node) {
@@ -46,7 +47,7 @@ Work instruction_work(const nn::Network& network, const StageCode& code,
   const double per_parameter =
       pass == nn::PassKind::weight_gradient ? 2 * (element + sizeof(float)) : element;
   work.bytes += static_cast<double>(stored_parameters(node)) * per_parameter;
-  return work;
+  return {work.flops * instruction.share_of_pass(), work.bytes * instruction.share_of_pass()};
 }
 
 std::vector<double> cumulative_cost(const nn::Network& network, const StageGraph& whole,

@@ -128,6 +128,37 @@ void check_declared_ranges(const Program& program, SegmentKind kind) {
   }
 }
 
+/// Between the halves of a pass, its device must all-gather their table, and compute nothing else.
+void check_halves(const Program& program, SegmentKind kind) {
+  struct Open {
+    const Command* command = nullptr;  ///< It ended with a first half.
+    bool gathered = false;
+  };
+  std::vector<Open> by_device(program.device_count());
+  for (const Command& command : program.segment(kind).commands) {
+    Open& open = by_device[command.device()];
+    if (command.payload == Payload::piece_sums) {
+      const Command* writer = open.command;
+      const int table =
+          writer == nullptr ? kNone : program.instructions(kind, *writer).back().table;
+      open.gathered =
+          table != kNone &&
+          command.writes[0].begin ==
+              program.address(kind, writer->stage, writer->slot_pair, table) &&
+          command.writes[0].bytes() == program.code(kind, writer->stage).buffers[table].fixed_bytes;
+    }
+    for (const Instruction& instruction : program.instructions(kind, command)) {
+      const bool resumes = open.gathered && open.command->stage == command.stage &&
+                           open.command->micro_batch == command.micro_batch &&
+                           &program.instructions(kind, *open.command).back() + 1 == &instruction;
+      if (instruction.half == core::Half::second ? !resumes : open.command != nullptr) {
+        reject(program, kind, command, "goes on without the other replicas' statistics");
+      }
+      open = {instruction.half == core::Half::first ? &command : nullptr};
+    }
+  }
+}
+
 }  // namespace
 
 void verify_code(const Program& program) {
@@ -139,6 +170,9 @@ void verify_code(const Program& program) {
   }
   for (int segment = 0; segment < kSegments; ++segment) {
     check_declared_ranges(program, static_cast<SegmentKind>(segment));
+    if (program.shares_runs()) {
+      check_halves(program, static_cast<SegmentKind>(segment));
+    }
   }
 }
 

@@ -61,8 +61,7 @@ TEST(CpuThreads, BatchNormAgreesToRounding) {
     const auto dy = random_floats(count, 2);
     const auto scale = random_floats(channels, 3);
     expect_any_team_agrees(1e-6, [&](const Context& context, Outputs& out) {
-      const core::BatchNormForward forward{.positions = positions,
-                                           .channels = channels,
+      const core::BatchNormForward forward{.shape = {positions, channels},
                                            .momentum = 0.1F,
                                            .epsilon = 1e-5F,
                                            .x = x.data(),
@@ -74,8 +73,7 @@ TEST(CpuThreads, BatchNormAgreesToRounding) {
                                            .inverse_deviation = out.make("inverse", channels),
                                            .y = out.make("y", count)};
       run(context, forward);
-      run(context, core::BatchNormBackward{.positions = positions,
-                                           .channels = channels,
+      run(context, core::BatchNormBackward{.shape = {positions, channels},
                                            .dy = {dy.data(), x.data()},
                                            .x = x.data(),
                                            .scale = scale.data(),
@@ -96,8 +94,7 @@ TEST(CpuThreads, BatchNormSurvivesAnOutlierAmongItsSamples) {
   x[kPositions / 2] = 1e6F + 1;
   const float one = 1;
   const TensorMap outputs = expect_any_team_agrees(1e-6, [&](const Context& context, Outputs& out) {
-    run(context, core::BatchNormForward{.positions = kPositions,
-                                        .channels = 1,
+    run(context, core::BatchNormForward{.shape = {kPositions, 1},
                                         .mode = Mode::recompute,
                                         .x = x.data(),
                                         .scale = &one,

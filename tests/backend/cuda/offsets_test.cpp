@@ -43,13 +43,23 @@ class HugeTensors : public Simulated {
 
 TEST_F(HugeTensors, NormsAndBiasesReachTheirEnds) {
   expect_whole_reach("batch_norm_forward", [](Bench& bench, void* x, void* residual, void* y) {
-    bench.ops().run(core::BatchNormForward{
-        kImages.pixels(), 64, Mode::train, true, 0.1F, 1e-5F, x, residual, bench.zeros(64),
-        bench.zeros(64), bench.zeros(64), bench.zeros(64), bench.zeros(64), bench.zeros(64), y});
+    bench.ops().run(core::BatchNormForward{{kImages.pixels(), 64},
+                                           Mode::train,
+                                           true,
+                                           0.1F,
+                                           1e-5F,
+                                           x,
+                                           residual,
+                                           bench.zeros(64),
+                                           bench.zeros(64),
+                                           bench.zeros(64),
+                                           bench.zeros(64),
+                                           bench.zeros(64),
+                                           bench.zeros(64),
+                                           y});
   });
   expect_whole_reach("batch_norm_backward", [](Bench& bench, void* x, void* dy, void* dx) {
-    bench.ops().run(core::BatchNormBackward{kImages.pixels(),
-                                            64,
+    bench.ops().run(core::BatchNormBackward{{kImages.pixels(), 64},
                                             true,
                                             {dy},
                                             x,

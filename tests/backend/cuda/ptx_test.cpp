@@ -62,7 +62,7 @@ struct StreamingKernel {
 
 constexpr StreamingKernel kStreamingKernels[] = {
     {"batch_norm_statistics_kernel", 8, false, 3},
-    {"batch_norm_apply_kernel", 8, true, 0},
+    {"batch_norm_apply_kernel", 8, true, 2},
     {"batch_norm_sums_kernel", 8, true, 1},
     {"batch_norm_input_gradient_kernel", 8, true, 0},
     {"AddTerms", 8, true, 1},

@@ -63,8 +63,7 @@ class Traffic : public Simulated, public testing::WithParamInterface<TrafficCase
 };
 
 TEST_P(Traffic, BatchNormReadsItsInputTwiceGoingForward) {
-  core::BatchNormForward args{.positions = shape.pixels(),
-                              .channels = shape.channels,
+  core::BatchNormForward args{.shape = {shape.pixels(), shape.channels},
                               .relu = true,
                               .epsilon = 1e-5F,
                               .x = tensor(),
@@ -84,8 +83,7 @@ TEST_P(Traffic, BatchNormReadsItsInputTwiceGoingForward) {
 }
 
 TEST_P(Traffic, BatchNormReadsEachOperandAtMostTwiceGoingBackward) {
-  core::BatchNormBackward args{.positions = shape.pixels(),
-                               .channels = shape.channels,
+  core::BatchNormBackward args{.shape = {shape.pixels(), shape.channels},
                                .relu = true,
                                .dy = {tensor()},
                                .x = tensor(),
@@ -137,8 +135,7 @@ TEST_F(LargeShapes, BatchNormTakesMoreChannelsThanOneLaunchCovers) {
   constexpr std::uint16_t kFive = 0x40A0;
   std::vector<std::uint16_t> x(2 * kChannels, kOne);
   x.back() = kFive;
-  const core::BatchNormForward args{.positions = 2,
-                                    .channels = kChannels,
+  const core::BatchNormForward args{.shape = {2, kChannels},
                                     .mode = Mode::recompute,
                                     .epsilon = 12,
                                     .x = bench.upload(x),
@@ -150,6 +147,32 @@ TEST_F(LargeShapes, BatchNormTakesMoreChannelsThanOneLaunchCovers) {
   bench.ops().run(args);
   EXPECT_THAT(bench.download(args.mean + kChannels - 2, 2), ElementsAre(1, 3));
   EXPECT_THAT(bench.download(args.inverse_deviation + kChannels - 1, 1), ElementsAre(0.25F));
+}
+
+TEST_F(LargeShapes, BatchNormTakesMoreRunsThanOneLaunchCovers) {
+  constexpr std::int64_t kChannels = 16384;  // Two runs fill a launch.
+  constexpr std::int64_t kRows = 6;
+  const Gpus gpus = open_gpus({0});
+  Bench bench(*gpus[0], {}, core::kMinimumWorkspace);
+  std::vector<float> x;
+  for (int row = 0; row < kRows; ++row) {
+    x.insert(x.end(), kChannels, static_cast<float>(row));
+  }
+  const core::BatchNormForward args{.shape = {1, kChannels, {kRows, 2}},
+                                    .momentum = 0.5F,
+                                    .epsilon = 1,
+                                    .x = bench.upload(x),
+                                    .scale = bench.zeros(kChannels),
+                                    .shift = bench.zeros(kChannels),
+                                    .running_mean = bench.zeros(kChannels),
+                                    .running_variance = bench.zeros(kChannels),
+                                    .mean = bench.zeros(3 * kChannels),
+                                    .inverse_deviation = bench.zeros(3 * kChannels),
+                                    .y = bench.zeros(kRows * kChannels)};
+  bench.ops().run(args);
+  EXPECT_THAT(bench.download(args.mean + 2 * kChannels - 1, 2), ElementsAre(2.5F, 4.5F));
+  EXPECT_THAT(bench.download(args.running_mean + kChannels - 1, 1),
+              ElementsAre(0.5F / 8 + 2.5F / 4 + 4.5F / 2));
 }
 
 TEST_F(LargeShapes, ALossTakesMoreRowsThanAGridHolds) {
