@@ -12,6 +12,7 @@
 #include <millrace/data.hpp>
 #include <millrace/ensemble.hpp>
 #include <millrace/models.hpp>
+#include <millrace/training.hpp>
 
 namespace millrace {
 
@@ -57,6 +58,10 @@ struct ClassifierOptions {
   bool flip = true;
   std::int64_t synthetic_rows = 1024;
   WarningHandler on_warning{};
+  float label_smoothing = 0;  ///< This and the next are as in models::Options.
+  models::LossBuilder custom_loss{};
+  /// Opens `data` as images without labels, for `classify`. `purpose` then counts as `evaluate`.
+  bool unlabelled = false;
 };
 
 struct Classifier {
@@ -73,5 +78,38 @@ struct Classifier {
 /// Opens the weights and the data, and builds the model that fits both. Throws InvalidArgument if
 /// they contradict each other, or leave it unclear which output is which class.
 [[nodiscard]] Classifier open_classifier(const ClassifierOptions& options);
+
+/// The likeliest class of one image.
+struct Prediction {
+  std::string file{};        ///< Dataset::file_of.
+  std::string class_name{};  ///< The class's number, if the weights give it no name.
+  std::int64_t class_index = 0;
+  double probability = 0;  ///< The softmax of the logits; of an ensemble, the members' mean.
+};
+
+/// An image that could not be read, or whose logits are not finite.
+struct FailedImage {
+  std::string file{};
+  std::string problem{};
+};
+
+struct Predictions {
+  std::vector<Prediction> images{};  ///< In the data's order.
+  std::vector<FailedImage> failures{};
+};
+
+struct ClassifyOptions {
+  LoaderOptions loader{};         ///< The batch, the purpose and the shard are set for you.
+  ProgressHandler on_progress{};  ///< What it throws ends the work.
+};
+
+/// Classifies each image of `classifier.data.train`, with trainers that hold its weights. An image
+/// that fails does not stop the others, and the loader's `on_warning` hears of it. Throws DataError
+/// if all fail. Waits.
+[[nodiscard]] Predictions classify(Members members, const Classifier& classifier,
+                                   const ClassifyOptions& options = {});
+
+/// The columns `file`, `class` and `probability`, under a header. Names stay text in a spreadsheet.
+[[nodiscard]] std::string to_csv(const Predictions& predictions);
 
 }  // namespace millrace

@@ -49,6 +49,8 @@ class Dataset {
   [[nodiscard]] virtual std::vector<std::string> class_names() const { return {}; }
   /// A row's label, if that is known without reading the row.
   [[nodiscard]] virtual std::optional<std::int64_t> label(std::int64_t /*row*/) const { return {}; }
+  /// The file that a row is read from, if it has one of its own.
+  [[nodiscard]] virtual std::string file_of(std::int64_t /*row*/) const { return {}; }
   /// Short text that tells this data from other data, so that resumed runs and the processes of a
   /// job notice a difference. By default a digest of all the labels and of some rows.
   [[nodiscard]] virtual std::string fingerprint() const;
@@ -86,6 +88,9 @@ struct DatasetOptions {
   /// Of a folder of images: uint8, or float32 from 0 to 1. By default float32 if a sample of the
   /// images has one with more than 8 bits in a channel.
   std::optional<DType> dtype{};
+  /// Takes the path for one image, or for a folder whose images lie at any depth. They become
+  /// Splits::train, which has no "labels" and is not augmented.
+  bool unlabelled = false;
 };
 
 /// Opens a folder of images by class, of CIFAR's binary files or of IDX files, or a safetensors

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -62,6 +63,16 @@ struct PoolOptions {
   Size2d padding = 0;
 };
 
+/// As in PyTorch's cross_entropy. They apply to the loss of an evaluation too.
+struct CrossEntropyOptions {
+  float weight = 1;           ///< Of this term in the model's loss.
+  float label_smoothing = 0;  ///< The share of each target that is spread evenly over the classes.
+  /// Labels with this value add nothing to the loss, the gradients or the accuracy. The loss is the
+  /// mean over the other labels of the whole batch, and 0 if there are none. The host counts them
+  /// before each step, so it waits for labels in GPU memory and for the other processes.
+  std::optional<std::int64_t> ignore_index{};
+};
+
 /// A directed acyclic graph of layers with static shapes. Shapes are those of one row, and images
 /// are {height, width, channels}. Layers follow PyTorch's definitions. They run in the order in
 /// which they were added, and their names must differ. A model holds no weights: a Trainer does.
@@ -106,6 +117,7 @@ class Model {
   void output(const std::string& name, Value x);
   /// Adds a term to the loss. The classes are the last dimension of `logits`.
   void cross_entropy(Value logits, Value labels, float weight = 1);
+  void cross_entropy(Value logits, Value labels, const CrossEntropyOptions& options);
   /// Adds a term to the loss: the mean squared error against a target, or against one-hot labels.
   void mse(Value prediction, Value target, float weight = 1);
   /// Adds a term of your own to the loss, against labels or a target: see layer.hpp.

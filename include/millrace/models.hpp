@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,9 @@ namespace millrace::models {
 
 enum class Loss : std::uint8_t { cross_entropy, mse };
 
+/// Declares a model's labels or targets, and adds its losses on `logits`.
+using LossBuilder = std::function<void(Model& model, Value logits)>;
+
 struct Options {
   Size2d image_size = 224;
   std::int64_t channels = 3;
@@ -20,6 +24,8 @@ struct Options {
   /// The hidden widths of `mlp` (default 256, 128), or the two channel counts and the hidden
   /// width of `cnn` (default 16, 32, 128). The ResNets take none.
   std::vector<std::int64_t> widths{};
+  float label_smoothing = 0;  ///< Of the cross-entropy.
+  LossBuilder custom_loss{};  ///< Takes the place of "labels", `loss` and `label_smoothing`.
 };
 
 /// flatten, then fc1, relu1, fc2, ... with no ReLU after the last.

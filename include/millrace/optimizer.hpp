@@ -37,7 +37,8 @@ using Optimizer = std::variant<Adam, AdamW, Sgd>;
 /// How many fp32 values the optimizer keeps for each parameter: 0, 1 or 2.
 [[nodiscard]] int state_count(const Optimizer& optimizer);
 
-/// Parameters with settings of their own. One that several groups name belongs to the first.
+/// Parameters with settings of their own. One that several groups name belongs to the first,
+/// unless they set `combines`.
 struct ParameterGroup {
   /// Parameters ("fc.bias"), or all under a layer or a prefix ("layer4"). `*` stands for any text.
   std::vector<std::string> names{};
@@ -46,14 +47,25 @@ struct ParameterGroup {
   /// They keep their values, and no pass computes a gradient that only they would need. As with
   /// `requires_grad = False`, a frozen batch norm still follows each micro-batch's statistics.
   bool frozen = false;
+  /// Makes the group apply on top of any others that name a parameter: it multiplies their rate,
+  /// and may replace their weight decay or freeze the parameter.
+  bool combines = false;
 };
 
-struct ConstantRate {};
+// A schedule advances once per update. It may begin with a linear warm-up, in which its update k,
+// counted from 1, has k / `warmup` of the optimizer's rate. The rest follows as in SequentialLR.
 
-/// CosineAnnealingLR, advanced once per update. After `steps` updates it stays at `final_lr`.
+struct ConstantRate {
+  std::int64_t warmup = 0;
+  std::int64_t start = 0;  ///< The updates before the schedule's first, if it began on resuming.
+};
+
+/// CosineAnnealingLR. After `steps` updates, which include the warm-up, it stays at `final_lr`.
 struct CosineRate {
   std::int64_t steps = 0;
   double final_lr = 0;
+  std::int64_t warmup = 0;
+  std::int64_t start = 0;  ///< As in ConstantRate.
 };
 
 using RateSchedule = std::variant<ConstantRate, CosineRate>;

@@ -49,7 +49,7 @@ struct PlanOptions {
   std::int64_t bucket_bytes =
       25 << 20;                 ///< Gradients are all-reduced in pieces of about this size.
   bool inference_only = false;  ///< Plans `evaluate` and `predict` alone.
-  std::vector<ParameterGroup> parameter_groups{};  ///< Up to 15.
+  std::vector<ParameterGroup> parameter_groups{};  ///< Up to 15 different settings.
   /// Batch norm takes its statistics from each run of this many consecutive rows of the batch, so
   /// what is learned no longer depends on the micro-batches or replicas. With 0 each micro-batch is
   /// a run, but replicas with one micro-batch of under kBatchNormRows rows make one run together.

@@ -66,15 +66,32 @@ class StepResult {
   std::shared_ptr<training::Outcome> outcome_;
 };
 
+/// One of a model's losses, times its weight.
+struct LossTerm {
+  double loss = 0;
+  std::int64_t targets = 0;  ///< The labels or values that it is the mean over.
+};
+
 struct Evaluation {
   std::int64_t rows = 0;
-  std::int64_t correct = 0;  ///< Labels that were predicted.
-  std::int64_t total = 0;    ///< Labels: one per row, or one per pixel.
-  double loss = 0;           ///< The mean over the rows.
-  TensorMap outputs{};       ///< float32, one row for each row of the batch.
+  std::int64_t correct = 0;       ///< Labels that were predicted.
+  std::int64_t total = 0;         ///< Labels: one per row or per pixel, without the ignored ones.
+  double loss = 0;                ///< The sum of `terms`.
+  TensorMap outputs{};            ///< float32, one row for each row of the batch.
+  std::vector<LossTerm> terms{};  ///< In the order in which the model's losses were added.
+  /// Labels that are among the five largest outputs. Of equal outputs the first counts as larger,
+  /// and outputs with a NaN predict nothing. None unless each loss on labels reads a Model::output.
+  std::optional<std::int64_t> correct_in_top5{};
 
   [[nodiscard]] double accuracy() const {
     return static_cast<double>(correct) / static_cast<double>(total);
+  }
+  /// The top-5 accuracy. With five classes or fewer it is 1.
+  [[nodiscard]] std::optional<double> top5() const {
+    if (!correct_in_top5) {
+      return std::nullopt;
+    }
+    return static_cast<double>(*correct_in_top5) / static_cast<double>(total);
   }
 };
 

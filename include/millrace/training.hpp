@@ -26,7 +26,8 @@ struct Progress {
   bool ends_epoch = false;
   std::int64_t rows = 0;  ///< This and the next are since the loop began.
   double seconds = 0;
-  double loss = 0;  ///< The mean of the last 20 steps, or of all the rows that were scored.
+  /// The mean of the last 20 steps, or of all the rows that were scored. NaN without labels.
+  double loss = 0;
 };
 
 using ProgressHandler = std::function<void(const Progress&)>;
@@ -36,7 +37,7 @@ struct Scores : Evaluation {
   std::vector<Evaluation> members{};  ///< Each one's own, if it is an ensemble.
 };
 
-/// An object with `correct`, `total`, `accuracy`, `loss` and, for an ensemble, `members`.
+/// An object with `correct`, `total`, `accuracy`, `top5`, `loss` and an ensemble's `members`.
 [[nodiscard]] std::string to_json(const Scores& scores);
 
 struct ScoreOptions {
@@ -89,6 +90,22 @@ struct TrainingOptions {
   std::function<void(std::int64_t step, const Scores&)> on_scores{};  ///< Before the end.
   std::function<void(const SavedWork&)> on_saved{};  ///< Also for the checkpoint that is resumed.
   WarningHandler on_note{};  ///< What a person would want to read. Warnings go to the trainer's.
+
+  /// Makes the schedule begin with this many steps of warm-up. On resuming, a new schedule starts
+  /// at the resumed step if this or `cosine_decay` differs from the checkpoint's, or if the rate
+  /// does and the checkpoint's cosine has ended. Otherwise the earlier schedule goes on.
+  std::int64_t lr_warmup = 0;
+  /// Gets the weights whenever the test split's score is the best so far: the highest accuracy, and
+  /// among equals the lowest loss. The file stores its score, which a resumed run must beat.
+  /// Without `eval_every`, the end of each epoch is scored.
+  std::string save_best{};
+};
+
+/// Of the weights in TrainingOptions::save_best.
+struct BestScore {
+  std::int64_t step = 0;
+  double accuracy = 0;  ///< 0 for a model without labels.
+  double loss = 0;
 };
 
 struct TrainingResult {
@@ -100,9 +117,10 @@ struct TrainingResult {
   std::vector<std::vector<double>> member_losses{};  ///< By member, then by step.
   std::vector<double> step_seconds{};  ///< From the end of the step before, by the host's clock.
   std::int64_t steps_per_epoch = 0;
-  std::int64_t dropped_rows = 0;   ///< That each epoch leaves out.
-  double data_wait_seconds = 0;    ///< For which the devices had no batch.
-  std::optional<Scores> scores{};  ///< Of the test split at the end, on rank 0.
+  std::int64_t dropped_rows = 0;    ///< That each epoch leaves out.
+  double data_wait_seconds = 0;     ///< For which the devices had no batch.
+  std::optional<Scores> scores{};   ///< Of the test split at the end, on rank 0.
+  std::optional<BestScore> best{};  ///< On rank 0.
 };
 
 /// Trains on `data.train`, saves, and scores `data.test` if there is one. Refuses before the first

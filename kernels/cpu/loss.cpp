@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/cpu/loops.hpp"
@@ -11,6 +12,7 @@ struct Prediction {
   const float* values = nullptr;
   float* gradient = nullptr;  ///< Optional.
   Index best = 0;             ///< The first largest value, if there are labels.
+  double scale = 1;           ///< Of its row.
 };
 
 /// Scores each row by the mean over its positions of loss(Prediction).
@@ -20,17 +22,23 @@ void score_rows(const Context& context, const core::LossOperands& args, Loss los
   auto* gradient = static_cast<float*>(args.gradient);
   parallel_for(context, args.rows, args.positions * args.outputs, [=](Range rows) {
     for (Index row = rows.begin; row < rows.end; ++row) {
+      const double scale = args.row_scales != nullptr ? args.row_scales[row] : 1;
       double total = 0;
       std::int32_t correct = 0;
       for (Index p = row * args.positions; p < (row + 1) * args.positions; ++p) {
         Prediction prediction{p, values + p * args.outputs,
-                              gradient == nullptr ? nullptr : gradient + p * args.outputs};
+                              gradient == nullptr ? nullptr : gradient + p * args.outputs, 0,
+                              scale};
+        if (args.row_scales != nullptr && args.labels[p] == args.ignored_label) {
+          std::fill_n(prediction.gradient, gradient == nullptr ? 0 : args.outputs, 0.0F);
+          continue;
+        }
         if (args.labels != nullptr) {
           prediction.best = std::max_element(prediction.values, prediction.values + args.outputs) -
                             prediction.values;
           correct += prediction.best == args.labels[p] ? 1 : 0;
         }
-        total += loss(prediction);
+        total += scale * loss(prediction);
       }
       args.scores[row] = {static_cast<float>(total / static_cast<double>(args.positions)), correct};
     }
@@ -41,6 +49,9 @@ void score_rows(const Context& context, const core::LossOperands& args, Loss los
 
 void run(const Context& context, const core::CrossEntropy& args) {
   const double weight = args.weight / static_cast<double>(args.positions);
+  // The target is `even` for every class, and `hot` more for the label's.
+  const double even = args.smoothing / static_cast<double>(args.outputs);
+  const double hot = 1.0 - args.smoothing;
   score_rows(context, args, [=](const Prediction& prediction) {
     const Index label = args.labels[prediction.position];
     const float largest = prediction.values[prediction.best];
@@ -53,13 +64,19 @@ void run(const Context& context, const core::CrossEntropy& args) {
       }
     }
     if (prediction.gradient != nullptr) {
-      const double factor = weight / total;
+      const double factor = weight * prediction.scale / total;
       for (Index i = 0; i < args.outputs; ++i) {
         const double term = prediction.gradient[i];
-        prediction.gradient[i] = static_cast<float>((i == label ? term - total : term) * factor);
+        const double target = i == label ? hot + even : even;
+        prediction.gradient[i] = static_cast<float>((term - target * total) * factor);
       }
     }
-    return std::log(total) + (static_cast<double>(largest) - prediction.values[label]);
+    const auto gap = [&](Index i) { return static_cast<double>(largest) - prediction.values[i]; };
+    double loss = std::log(total) + hot * gap(label);
+    for (Index i = 0; even > 0 && i < args.outputs; ++i) {
+      loss += even * gap(i);
+    }
+    return loss;
   });
 }
 

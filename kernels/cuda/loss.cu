@@ -56,7 +56,7 @@ struct Outputs {
   int count;  ///< 0 past the last position, where a thread only takes part in the shuffles.
   int lane;
   int lanes;
-  int label;  ///< -1 if there is none.
+  int label;  ///< -1 if there is none, or if it is ignored.
 
   template <typename Use>
   __device__ __forceinline__ void for_each(Use use) const {
@@ -79,7 +79,7 @@ struct Outputs {
 /// Reads the prediction three times, the last two from the cache, and writes the gradient once.
 struct CrossEntropy {
   template <typename Scalar>
-  static __device__ Score score(const Outputs<Scalar>& outputs, const float* /*targets*/,
+  static __device__ Score score(const Outputs<Scalar>& outputs, const core::LossOperands& args,
                                 float gradient_scale) {
     Largest largest{-INFINITY, INT_MAX};
     outputs.for_each([&](int output, float value) { largest.merge({value, output}); });
@@ -87,24 +87,29 @@ struct CrossEntropy {
     Sum<float> total{};
     outputs.for_each([&](int /*output*/, float x) { total.value += expf(x - largest.value); });
     total = merge_lanes(total, 1, outputs.lanes);
+    const bool counts = outputs.label >= 0;
+    const float log_total = logf(total.value);
+    const float even = args.smoothing / static_cast<float>(args.outputs);
     float loss = 0.0F;
     outputs.for_each([&](int output, float value) {
-      float probability = expf(value - largest.value) / total.value;
-      if (output == outputs.label) {
-        loss = logf(total.value) - (value - largest.value);
-        probability -= 1.0F;
+      const float one_hot = output == outputs.label ? 1.0F : 0.0F;
+      const float moved = even - one_hot * args.smoothing;  // What smoothing adds to the target.
+      if (one_hot + moved > 0.0F) {                         // Otherwise the logit may be -infinity.
+        loss += (one_hot + moved) * (log_total - (value - largest.value));
       }
-      outputs.store_gradient(output, probability * gradient_scale);
+      const float error = expf(value - largest.value) / total.value - one_hot - moved;
+      outputs.store_gradient(output, counts ? error * gradient_scale : 0.0F);
     });
-    return {loss, outputs.correct(largest)};
+    return {counts ? loss : 0.0F, outputs.correct(largest)};
   }
 };
 
 /// Reads the prediction and the targets once, and writes the gradient once.
 struct SquaredError {
   template <typename Scalar>
-  static __device__ Score score(const Outputs<Scalar>& outputs, const float* targets,
+  static __device__ Score score(const Outputs<Scalar>& outputs, const core::LossOperands& args,
                                 float gradient_scale) {
+    const float* targets = args.targets;
     Largest largest{-INFINITY, INT_MAX};
     float loss = 0.0F;
     outputs.for_each([&](int output, float value) {
@@ -132,6 +137,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
                 Score* partials) {
   const std::int64_t row = first_row + blockIdx.y;
   const unsigned round = blockDim.x / lanes;
+  const bool ignores = args.row_scales != nullptr;
+  const float scale = ignores ? load_global(args.row_scales + row) : 1.0F;
   Score total{};
   for (std::int64_t base = blockIdx.x * round; base < args.positions; base += gridDim.x * round) {
     const std::int64_t position = base + threadIdx.x / lanes;
@@ -139,18 +146,20 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     const bool real = position < args.positions;
     const bool labelled = real && args.labels != nullptr;
     const std::int64_t label = labelled ? load_global(args.labels + index) : -1;
+    const bool ignored = ignores && label == args.ignored_label;
     // The host has checked the labels, unless they were given in a GPU's memory.
-    total.loss += labelled && (label < 0 || label >= args.outputs) ? NAN : 0.0F;
+    total.loss += labelled && !ignored && (label < 0 || label >= args.outputs) ? NAN : 0.0F;
     const Outputs<Scalar> outputs{args.prediction,
                                   args.gradient,
                                   index * args.outputs,
                                   real ? static_cast<int>(args.outputs) : 0,
                                   static_cast<int>(threadIdx.x % lanes),
                                   static_cast<int>(lanes),
-                                  static_cast<int>(label)};
-    total.merge(Criterion::score(outputs, args.targets, args.weight / terms));
+                                  ignored ? -1 : static_cast<int>(label)};
+    total.merge(Criterion::score(outputs, args, args.weight / terms * scale));
   }
   total = merge_block(total);
+  total.loss *= scale;
   if (threadIdx.x == 0 && gridDim.x == 1) {
     store_score(args.scores + row, total, terms);
   } else if (threadIdx.x == 0) {

@@ -4,8 +4,8 @@ find_package(CLI11 REQUIRED)
 millrace_library(millrace_cli
   SOURCES console.cpp interrupt.cpp job.cpp profiling.cpp program.cpp ranks.cpp report.cpp
           commands/bench.cpp commands/devices.cpp commands/eval.cpp commands/plan.cpp
-          commands/scaling.cpp commands/selftest.cpp commands/sweep.cpp commands/train.cpp
-          flags/groups.cpp flags/parser.cpp flags/resume.cpp flags/stored_run.cpp
+          commands/predict.cpp commands/scaling.cpp commands/selftest.cpp commands/sweep.cpp
+          commands/train.cpp flags/groups.cpp flags/parser.cpp flags/resume.cpp flags/stored_run.cpp
   LINKS millrace_host CLI11::CLI11 ${MILLRACE_FMT} nlohmann_json::nlohmann_json)
 target_compile_definitions(millrace_cli PRIVATE MILLRACE_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and optimising CLI11 and nlohmann/json would triple the time to compile.

@@ -43,10 +43,10 @@ std::string figures_of(const Progress& now) {
   const double left = now.seconds / static_cast<double>(now.step - now.resumed_steps) *
                       static_cast<double>(now.steps - now.step);
   return fmt::format(
-      "{}{} {}/{}  loss {:.4f}  {:.{}f} samples/s  {}",
+      "{}{} {}/{}  {}{:.{}f} samples/s  {}",
       now.epochs > 0 ? fmt::format("epoch {}/{}  ", now.epoch, now.epochs) : "",
-      now.purpose == Purpose::train ? "step" : "evaluation batch", now.step, now.steps, now.loss,
-      rate, rate < 100 ? 1 : 0,
+      now.purpose == Purpose::train ? "step" : "evaluation batch", now.step, now.steps,
+      std::isnan(now.loss) ? "" : fmt::format("loss {:.4f}  ", now.loss), rate, rate < 100 ? 1 : 0,
       now.step == now.steps ? "in " + clock_text(now.seconds) : clock_text(left) + " left");
 }
 

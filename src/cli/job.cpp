@@ -116,6 +116,10 @@ Setup prepare_setup(Request request, Task task, Console& console, int replicas) 
   request.loader.on_warning = own_warnings(request, console);
   Setup setup{request, task, resolve_optimizer(request.optimizer), named_profile(request),
               open_for(request, task, replicas, console)};
+  if (!request.groups["--no-decay"].empty() &&
+      std::visit([](const auto& own) { return own.weight_decay == 0; }, setup.optimizer)) {
+    console.warn("--no-decay changes nothing, because there is no decay; add --weight-decay");
+  }
   setup.placement = place_for(setup);
   setup.request.loader.devices = setup.placement.devices;
   return setup;
@@ -174,8 +178,11 @@ TimingOptions timing_options(Request& request, TimingOptions defaults, Console& 
   defaults.kept_steps = std::max(defaults.kept_steps, request.output.trace_steps);
   defaults.loader = request.loader;
   defaults.on_progress = interruptible_progress(console);
+  const std::int64_t warmup = request.training.lr_warmup;
+  request.trainer.rate_schedule = ConstantRate{.warmup = warmup};
   if (request.training.cosine_decay) {
-    request.trainer.rate_schedule = CosineRate{.steps = defaults.warmup + defaults.steps};
+    request.trainer.rate_schedule =
+        CosineRate{.steps = defaults.warmup + defaults.steps, .warmup = warmup};
   }
   return defaults;
 }

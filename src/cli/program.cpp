@@ -82,8 +82,9 @@ std::vector<std::unique_ptr<support::HeldFile>> claim_outputs(const Request& req
                                             {"--report", output.report},
                                             {"--csv", output.csv}};
   const TrainingOptions& training = request.training;
-  std::vector<support::NamedFile> all = support::training_outputs(
-      training.save, request.placement.members, training.checkpoint, training.log);
+  std::vector<support::NamedFile> all =
+      support::training_outputs(training.save, training.save_best, request.placement.members,
+                                training.checkpoint, training.log);
   all.insert(all.end(), own.begin(), own.end());
   support::require_harmless(all, inputs_of(request));
   return support::claim_all(own);
@@ -99,10 +100,10 @@ void set_vendor_variables(const Request& request) {
 }
 
 int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, Console& console) {
-  const std::vector<Command> commands{train_command(request),   eval_command(request),
-                                      bench_command(request),   plan_command(request),
-                                      sweep_command(request),   scaling_command(request),
-                                      devices_command(request), selftest_command(request)};
+  const std::vector<Command> commands{
+      train_command(request),   eval_command(request),    predict_command(request),
+      bench_command(request),   plan_command(request),    sweep_command(request),
+      scaling_command(request), devices_command(request), selftest_command(request)};
   const bool joins = std::any_of(commands.begin(), commands.end(), [&](const Command& command) {
     return command.spans_processes && argc > 1 && command.name == argv[1];
   });

@@ -13,6 +13,7 @@ void add_classifier_settings(const Job& job, Json& settings) {
   settings["channels"] = model.channels.value();
   settings["widths"] = model.widths.empty() ? Json() : Json(model.widths);
   settings["loss"] = asked.loss == models::Loss::mse ? "mse" : "cross-entropy";
+  settings["label_smoothing"] = Json::parse(fmt::format("{}", asked.label_smoothing));
   settings["weights"] = asked.weights.empty() ? Json() : Json(asked.weights);
   settings["seed"] = job.request.trainer.seed;
   settings["data"] = asked.data;
@@ -52,16 +53,26 @@ void add_plan_settings(const Job& job, Json& settings) {
 
 void add_training_settings(const Job& job, Json& settings) {
   const Request& request = job.request;
-  const std::vector<ParameterGroup>& frozen = request.plan.parameter_groups;
   settings["optimizer"] = request.optimizer.name;
   settings["lr"] = request.optimizer.lr;
   settings["lr_schedule"] = request.training.cosine_decay ? "cosine" : "constant";
+  settings["lr_warmup"] = request.training.lr_warmup;
   settings["shard_optimizer"] = request.plan.shard_optimizer;
   settings["momentum"] = request.optimizer.momentum;
   settings["weight_decay"] =
       std::visit([](const auto& optimizer) { return optimizer.weight_decay; }, job.optimizer);
   settings["clip_grad_norm"] = request.trainer.clip_grad_norm;
-  settings["freeze"] = frozen.empty() ? Json::array() : Json(frozen[0].names);
+  settings["freeze"] = Json::array();
+  settings["no_decay"] = Json::array();
+  settings["lr_scale"] = Json::object();
+  for (const ParameterGroup& group : request.plan.parameter_groups) {
+    const std::string& name = group.names[0];
+    if (group.frozen || group.weight_decay) {
+      settings[group.frozen ? "freeze" : "no_decay"].push_back(name);
+    } else {
+      settings["lr_scale"][name] = settings["lr_scale"].value(name, 1.0) * group.lr_scale;
+    }
+  }
   settings["shuffle"] = request.loader.shuffle;
   settings["augment"] = request.classifier.augment;
   settings["flip"] = request.classifier.augment && request.classifier.flip;
@@ -186,8 +197,9 @@ std::string job_text(const Job& job, std::string copies) {
 
 Json report_scores(const Scores& scores, const std::string& lead, Report& report) {
   const auto add_line = [&](const std::string& name, const Evaluation& one) {
-    report.text += fmt::format("{}accuracy {:.2f}% ({} of {}), loss {:.4f}\n", name,
-                               100 * one.accuracy(), one.correct, one.total, one.loss);
+    report.text += fmt::format("{}accuracy {:.2f}% ({} of {}), loss {:.4f}, top-5 {:.2f}%\n", name,
+                               100 * one.accuracy(), one.correct, one.total, one.loss,
+                               100 * one.top5().value());
   };
   Json json = Json::parse(to_json(scores));
   for (std::size_t member = 0; member < scores.members.size(); ++member) {

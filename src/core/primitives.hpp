@@ -197,6 +197,11 @@ struct LossOperands {
   const float* targets = nullptr;        ///< Shaped like the prediction; MSE only.
   RowScore* scores = nullptr;            ///< [rows].
   void* gradient = nullptr;              ///< Optional: of weight * the row's own loss.
+  float smoothing = 0;  ///< PyTorch's label_smoothing. This and the rest are for cross-entropy.
+  /// Optional: [rows] factors of the losses and gradients. With them, a position that has the
+  /// `ignored_label` has no loss and no gradient, and is not correct.
+  const float* row_scales = nullptr;
+  std::int64_t ignored_label = 0;
 };
 
 struct CrossEntropy : LossOperands {

@@ -28,6 +28,9 @@ bool is_cifar_file(const std::filesystem::path& path);
 std::optional<Splits> open_image_folder(const std::filesystem::path& folder,
                                         const DatasetOptions& options);
 
+/// One image, or those in a folder and below it: see DatasetOptions::unlabelled.
+Splits open_unlabelled_images(const std::filesystem::path& path, const DatasetOptions& options);
+
 Splits open_safetensors_dataset(const std::string& path);
 
 }  // namespace millrace::data

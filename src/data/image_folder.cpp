@@ -58,8 +58,12 @@ class ImageFolder final : public Dataset {
 
   [[nodiscard]] std::int64_t rows() const override { return images_.size(); }
   [[nodiscard]] std::vector<Field> fields() const override {
-    return {{"images", input_.dtype, {size_.height, size_.width, *options_.channels}},
-            {"labels", DType::int64, {}}};
+    std::vector<Field> all{
+        {"images", input_.dtype, {size_.height, size_.width, *options_.channels}}};
+    if (!options_.unlabelled) {
+      all.push_back({"labels", DType::int64, {}});
+    }
+    return all;
   }
   [[nodiscard]] std::int64_t classes() const override { return std::ssize(options_.class_names); }
   [[nodiscard]] std::vector<std::string> class_names() const override {
@@ -67,8 +71,9 @@ class ImageFolder final : public Dataset {
   }
   [[nodiscard]] InputOptions input_options() const override { return input_; }
   [[nodiscard]] std::optional<std::int64_t> label(std::int64_t row) const override {
-    return images_.label(row);
+    return options_.unlabelled ? std::nullopt : std::optional(images_.label(row));
   }
+  [[nodiscard]] std::string file_of(std::int64_t row) const override { return images_.path(row); }
 
   /// Identifies the files, not the pixels, so that another crop or size counts as the same data.
   [[nodiscard]] std::string fingerprint() const override {
@@ -94,8 +99,9 @@ class ImageFolder final : public Dataset {
     } else {
       read_image(request, reinterpret_cast<float*>(destinations[0].data()));
     }
-    const std::int64_t own = images_.label(request.row);
-    std::memcpy(destinations[1].data(), &own, sizeof(own));
+    if (const std::optional<std::int64_t> own = label(request.row)) {
+      std::memcpy(destinations[1].data(), &*own, sizeof(*own));
+    }
   }
 
  private:
@@ -230,6 +236,10 @@ void require_every_class(const fs::path& folder, const ImageList& images,
 }
 
 Splits serve_images(ImageList train, ImageList test, const DatasetOptions& options) {
+  if (const std::int64_t channels = options.channels.value_or(3); channels != 1 && channels != 3) {
+    support::fail("images from a folder cannot have {} channels; ask for 3 (RGB) or 1 (grey)",
+                  channels);
+  }
   const ImageSample sample = sample_of(train);
   const std::optional<Size2d>& small = sample.small_size;
   const InputOptions input = input_for(sample, options);
@@ -282,11 +292,19 @@ std::optional<Splits> open_image_folder(const fs::path& folder, const DatasetOpt
       refuse_without_classes(folders.test);
     }
   }
-  if (const std::int64_t channels = options.channels.value_or(3); channels != 1 && channels != 3) {
-    support::fail("images from a folder cannot have {} channels; ask for 3 (RGB) or 1 (grey)",
-                  channels);
-  }
   return serve_images(std::move(train), std::move(test), named);
+}
+
+Splits open_unlabelled_images(const fs::path& path, const DatasetOptions& options) {
+  ImageList images;
+  images.add_unlabelled(path);
+  if (images.size() == 0) {
+    support::fail<DataError>(
+        "there is no image in '{}' or below it; name an image, or their folder", path.string());
+  }
+  DatasetOptions plain = options;
+  plain.augment = false;
+  return serve_images(std::move(images), {}, plain);
 }
 
 }  // namespace millrace::data

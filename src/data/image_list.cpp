@@ -66,23 +66,41 @@ void walk_tree(const fs::path& folder, Walk& walk) {
 }  // namespace
 
 std::int64_t ImageList::add_tree(const fs::path& folder, std::int64_t label) {
-  Walk walk{.trail = {fs::canonical(folder.parent_path())}};
-  walk_tree(folder, walk);
   const std::int64_t before = size();
+  add_images(folder, label, {fs::canonical(folder.parent_path())});
+  return size() - before;
+}
+
+void ImageList::add_unlabelled(const fs::path& path) {
+  if (fs::is_directory(path)) {
+    add_images(path, 0, {});
+  } else {
+    folders_.push_back({path.parent_path()});
+    add_file(path.filename());
+  }
+}
+
+void ImageList::add_file(const std::string& name) {
+  images_.push_back({folders_.size() - 1, names_.size()});
+  names_.append(name.c_str(), name.size() + 1);
+}
+
+void ImageList::add_images(const fs::path& folder, std::int64_t label,
+                           std::vector<fs::path> trail) {
+  Walk walk{.trail = std::move(trail)};
+  walk_tree(folder, walk);
   for (const auto& [path, names] : walk.files) {
     folders_.push_back({path, label});
     for (const std::string& name : names) {
       if (is_image_file(folders_.back().path, name)) {
-        images_.push_back({folders_.size() - 1, names_.size()});
-        names_.append(name.c_str(), name.size() + 1);
+        add_file(name);
       }
     }
   }
-  return size() - before;
 }
 
 std::string ImageList::path(std::int64_t row) const {
-  return folders_[images_[row].folder].path.native() + '/' + name(row);
+  return folders_[images_[row].folder].path / name(row);
 }
 
 bool holds_images(const fs::path& folder) {

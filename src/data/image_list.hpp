@@ -15,6 +15,8 @@ class ImageList {
   /// Adds the images in a folder and in all below it, and returns their number. A folder that
   /// several links lead to counts once.
   std::int64_t add_tree(const std::filesystem::path& folder, std::int64_t label);
+  /// The same for a folder that is no class's, or adds a file whatever it holds.
+  void add_unlabelled(const std::filesystem::path& path);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(images_); }
   [[nodiscard]] std::string path(std::int64_t row) const;
@@ -24,6 +26,11 @@ class ImageList {
   }
 
  private:
+  void add_file(const std::string& name);  ///< Of the latest folder.
+  /// Leaves out links that lead to the folders of `trail`, or above them.
+  void add_images(const std::filesystem::path& folder, std::int64_t label,
+                  std::vector<std::filesystem::path> trail);
+
   struct Folder {
     std::filesystem::path path;
     std::int64_t label = 0;

@@ -40,6 +40,9 @@ void check_dataset_options(const DatasetOptions& options) {
 
 Splits open_data_folder(const std::string& path, const DatasetOptions& options) {
   try {
+    if (options.unlabelled) {
+      return data::open_unlabelled_images(path, options);
+    }
     if (const std::optional<Splits> idx = data::open_idx_folder(path)) {
       return data::transformed(*idx, options);
     }
@@ -58,6 +61,9 @@ Splits open_data_folder(const std::string& path, const DatasetOptions& options) 
 
 Splits open_data_file(const std::string& path, const DatasetOptions& options) {
   const support::InputFile file(path);
+  if (options.unlabelled) {
+    return data::open_unlabelled_images(path, options);
+  }
   if (data::is_cifar_file(path) && file.head(10).find("{\"", 8) == std::string::npos) {
     support::fail<DataError>("'{}' is one file of CIFAR; give the folder that holds it", path);
   }

@@ -24,6 +24,9 @@ class ImageTransform : public Dataset {
   [[nodiscard]] std::vector<std::string> class_names() const override {
     return source_->class_names();
   }
+  [[nodiscard]] std::string file_of(std::int64_t row) const override {
+    return source().file_of(row);
+  }
   [[nodiscard]] InputOptions input_options() const override { return source_->input_options(); }
   [[nodiscard]] std::optional<std::int64_t> label(std::int64_t row) const override {
     return source_->label(row);

@@ -175,7 +175,7 @@ Shape Model::shape(Value value) const {
 std::vector<Field> Model::fields() const {
   std::vector<Field> found;
   for (const nn::Node& node : network_->nodes) {
-    if (node.is_field()) {
+    if (node.is_field() && !node.derived) {
       found.push_back(node.field);
     }
   }

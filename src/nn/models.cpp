@@ -18,12 +18,17 @@ void add_classifier(Model& model, const std::string& name, Value features, const
     support::fail("a classifier with {} classes is not possible; use 1 or more", options.classes);
   }
   const Value logits = model.linear(name, features, {.features = options.classes});
-  const Value labels = model.labels("labels");
   model.output("logits", logits);
-  if (options.loss == Loss::mse) {
-    model.mse(logits, labels);
+  if (options.label_smoothing != 0 && (options.custom_loss || options.loss == Loss::mse)) {
+    support::fail("label smoothing is for the built-in cross-entropy; leave it out with this loss");
+  }
+  if (options.custom_loss) {
+    options.custom_loss(model, logits);
+  } else if (options.loss == Loss::mse) {
+    model.mse(logits, model.labels("labels"));
   } else {
-    model.cross_entropy(logits, labels);
+    model.cross_entropy(logits, model.labels("labels"),
+                        {.label_smoothing = options.label_smoothing});
   }
 }
 

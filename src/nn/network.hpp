@@ -29,6 +29,7 @@ struct Node {
   std::vector<int> inputs;
   LayerPointer layer;     ///< Null for a target.
   Field field;            ///< Of an input or a target.
+  bool derived = false;   ///< A target that the trainer works out, and that no caller gives.
   float loss_weight = 0;  ///< Only a loss has a weight and a kind.
   LossKind loss_kind = LossKind::mse;
   std::vector<std::string> absorbed;  ///< The layers that were fused into this one.

@@ -50,6 +50,10 @@ void require_valid(const Optimizer& optimizer, const RateSchedule& schedule) {
   require_setting("epsilon", settings.epsilon, false);
   require_setting(sgd ? "momentum" : "first beta", settings.beta1, !sgd);
   require_setting("second beta", settings.beta2, true);
+  if (const auto [warmup, start] = opening_of(schedule); warmup < 0 || start < 0) {
+    support::fail("the rate schedule has a warm-up of {} steps and starts after {}; use 0 or more",
+                  warmup, start);
+  }
   if (const auto* cosine = std::get_if<CosineRate>(&schedule)) {
     require_setting("final learning rate", cosine->final_lr, false);
     if (cosine->steps < 1) {
@@ -67,14 +71,35 @@ core::OptimizerKind kind_of(const Optimizer& optimizer) {
                                                  : core::OptimizerKind::adamw;
 }
 
+ConstantRate opening_of(const RateSchedule& schedule) {
+  return std::visit([](const auto& own) { return ConstantRate{own.warmup, own.start}; }, schedule);
+}
+
+RateSchedule with_opening(RateSchedule schedule, const ConstantRate& opening) {
+  std::visit(
+      [&](auto& own) {
+        own.warmup = opening.warmup;
+        own.start = opening.start;
+      },
+      schedule);
+  return schedule;
+}
+
 double learning_rate(const Optimizer& optimizer, const RateSchedule& schedule, std::int64_t step) {
   const double initial = settings_of(optimizer).lr;
+  const auto [warmup, start] = opening_of(schedule);
+  const std::int64_t own_step = std::max<std::int64_t>(step - start, 1);
+  if (own_step <= warmup) {
+    return initial * (static_cast<double>(own_step) / static_cast<double>(warmup));
+  }
   const auto* cosine = std::get_if<CosineRate>(&schedule);
   if (cosine == nullptr) {
     return initial;
   }
-  const double progress =
-      static_cast<double>(std::min(step - 1, cosine->steps)) / static_cast<double>(cosine->steps);
+  const double progress = own_step > cosine->steps
+                              ? 1
+                              : static_cast<double>(own_step - 1 - warmup) /
+                                    static_cast<double>(cosine->steps - warmup);
   return cosine->final_lr +
          (initial - cosine->final_lr) * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }

@@ -11,6 +11,10 @@ void require_valid(const Optimizer& optimizer, const RateSchedule& schedule);
 
 core::OptimizerKind kind_of(const Optimizer& optimizer);
 
+/// The `warmup` and `start` that every schedule has.
+ConstantRate opening_of(const RateSchedule& schedule);
+RateSchedule with_opening(RateSchedule schedule, const ConstantRate& opening);
+
 /// The rate of update number `step`, counted from 1.
 double learning_rate(const Optimizer& optimizer, const RateSchedule& schedule, std::int64_t step);
 

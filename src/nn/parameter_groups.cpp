@@ -1,6 +1,9 @@
 #include "nn/parameter_groups.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <set>
+#include <utility>
 
 #include "nn/state.hpp"
 #include "support/text.hpp"
@@ -34,45 +37,78 @@ void require_group_settings(const ParameterGroup& group, std::size_t index) {
                 name, support::join(prefixes, 24));
 }
 
-/// Says whether any parameter matched.
-bool assign_matching(Network& network, const std::string& name, int group) {
-  bool matched = false;
-  for (Node& node : network.nodes) {
-    for (std::size_t i = 0; i < node.groups.size(); ++i) {
-      if (name_matches(name, state_name(node, node.signature().parameters[i]))) {
+/// A parameter, and what the groups so far have made of it.
+struct Grouped {
+  std::string name;
+  int* entry = nullptr;  ///< In its node's `groups`.
+  GroupSettings settings{};
+  bool frozen = false;
+  bool taken = false;  ///< By a group that does not combine.
+};
+
+void add_group(const Network& network, const ParameterGroup& group,
+               std::vector<Grouped>& parameters) {
+  std::set<Grouped*> named;
+  for (const std::string& name : group.names) {
+    bool matched = false;
+    for (Grouped& parameter : parameters) {
+      if (name_matches(name, parameter.name)) {
         matched = true;
-        node.groups[i] = node.groups[i] == 0 ? group : node.groups[i];
+        named.insert(&parameter);
       }
     }
+    if (!matched) {
+      refuse_group_name(network, name);
+    }
   }
-  return matched;
+  for (Grouped* parameter : named) {
+    if (group.combines || !std::exchange(parameter->taken, true)) {
+      GroupSettings& settings = parameter->settings;
+      settings.lr_scale *= group.lr_scale;
+      if (group.weight_decay && (group.combines || !settings.weight_decay)) {
+        settings.weight_decay = group.weight_decay;
+      }
+      parameter->frozen = parameter->frozen || group.frozen;
+    }
+  }
 }
 
 }  // namespace
 
-void assign_groups(Network& network, const std::vector<ParameterGroup>& groups) {
-  if (groups.size() >= core::kMaxParameterGroups) {
-    support::fail("there are {} parameter groups; merge some, to leave at most {}", groups.size(),
-                  core::kMaxParameterGroups - 1);
-  }
+std::vector<GroupSettings> assign_groups(Network& network,
+                                         const std::vector<ParameterGroup>& groups) {
+  std::vector<Grouped> parameters;
   for (Node& node : network.nodes) {
     node.groups.assign(node.layer ? node.signature().parameters.size() : 0, 0);
+    for (std::size_t i = 0; i < node.groups.size(); ++i) {
+      parameters.push_back({state_name(node, node.signature().parameters[i]), &node.groups[i]});
+    }
   }
   for (std::size_t index = 0; index < groups.size(); ++index) {
     require_group_settings(groups[index], index);
-    const int group = groups[index].frozen ? kFrozen : static_cast<int>(index) + 1;
-    for (const std::string& name : groups[index].names) {
-      if (!assign_matching(network, name, group)) {
-        refuse_group_name(network, name);
-      }
+    add_group(network, groups[index], parameters);
+  }
+  std::vector<GroupSettings> table(1);
+  for (const Grouped& parameter : parameters) {
+    const auto found = std::find(table.begin(), table.end(), parameter.settings);
+    *parameter.entry = parameter.frozen ? kFrozen : static_cast<int>(found - table.begin());
+    if (!parameter.frozen && found == table.end()) {
+      table.push_back(parameter.settings);
     }
   }
+  if (table.size() > core::kMaxParameterGroups) {
+    support::fail(
+        "the parameter groups make {} different pairs of a rate and a weight decay; merge some, to "
+        "leave at most {}",
+        table.size() - 1, core::kMaxParameterGroups - 1);
+  }
+  return table;
 }
 
-void apply_groups(const std::vector<ParameterGroup>& groups, double rate,
+void apply_groups(const std::vector<GroupSettings>& groups, double rate,
                   core::UpdateScalars& scalars) {
-  for (std::size_t index = 0; index < groups.size(); ++index) {
-    scalars.groups[index + 1] = {
+  for (std::size_t index = 1; index < groups.size(); ++index) {
+    scalars.groups[index] = {
         static_cast<float>(rate * groups[index].lr_scale),
         static_cast<float>(groups[index].weight_decay.value_or(scalars.groups[0].weight_decay))};
   }

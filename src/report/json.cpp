@@ -7,6 +7,7 @@
 #include <millrace/report.hpp>
 
 #include "report/scaling.hpp"
+#include "support/table.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
@@ -117,19 +118,9 @@ std::string csv_cell(const Json& value) {
   if (value.is_null() || value.is_number()) {
     return value.is_null() ? "" : value.dump();
   }
-  std::string text = value.is_array() ? support::joined(value.get<std::vector<std::string>>(), ",")
-                                      : value.get<std::string>();
-  if (text.find_first_of("=+-@\t\r") == 0) {
-    text.insert(0, "'");  // Or a spreadsheet would take it for a formula.
-  }
-  if (text.find_first_of(",\"\r\n") == std::string::npos) {
-    return text;
-  }
-  std::string quoted = "\"";
-  for (const char byte : text) {
-    quoted.append(byte == '"' ? 2 : 1, byte);
-  }
-  return quoted + '"';
+  return support::csv_text(value.is_array()
+                               ? support::joined(value.get<std::vector<std::string>>(), ",")
+                               : value.get<std::string>());
 }
 
 }  // namespace

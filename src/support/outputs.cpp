@@ -23,7 +23,8 @@ std::string writer_of(const std::string& path) {
   }
   for (const auto& [flag, start] : {std::pair{"--trace", "{\"displayTimeUnit\""},
                                     {"--report", "<!DOCTYPE html>"},
-                                    {"--csv", "kind,schedule,"}}) {
+                                    {"--csv", "kind,schedule,"},
+                                    {"--csv", "file,class,probability"}}) {
     if (head.starts_with(start)) {
       return flag;
     }
@@ -62,9 +63,13 @@ std::string good_path(const std::string& checkpoint) {
   return checkpoint.empty() ? "" : checkpoint + ".good";
 }
 
-std::vector<NamedFile> training_outputs(const std::string& save, int members,
-                                        const std::string& checkpoint, const std::string& log) {
+std::vector<NamedFile> training_outputs(const std::string& save, const std::string& save_best,
+                                        int members, const std::string& checkpoint,
+                                        const std::string& log) {
   std::vector<NamedFile> outputs = member_files({"--save", save}, members);
+  for (const NamedFile& file : member_files({"--save-best", save_best}, members)) {
+    outputs.push_back(file);
+  }
   outputs.insert(
       outputs.end(),
       {{"--log", log}, {"--checkpoint", checkpoint}, {"--checkpoint", good_path(checkpoint)}});
@@ -84,7 +89,7 @@ void require_harmless(const std::vector<NamedFile>& outputs, std::vector<NamedFi
     std::error_code missing;
     if (std::filesystem::is_regular_file(output.path, missing) &&
         std::filesystem::file_size(output.path, missing) > 0 &&
-        writer_of(output.path) != output.flag) {
+        writer_of(output.path) != (output.flag == "--save-best" ? "--save" : output.flag)) {
       fail("{} would overwrite '{}', which is another kind of file; name another, or remove that",
            output.flag, output.path);
     }

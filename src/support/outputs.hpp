@@ -23,8 +23,9 @@ std::string member_path(const std::string& path, int member);
 std::vector<NamedFile> member_files(const NamedFile& file, int members);
 /// Where the latest checkpoint that is known to be sound is kept.
 std::string good_path(const std::string& checkpoint);
-std::vector<NamedFile> training_outputs(const std::string& save, int members,
-                                        const std::string& checkpoint, const std::string& log);
+std::vector<NamedFile> training_outputs(const std::string& save, const std::string& save_best,
+                                        int members, const std::string& checkpoint,
+                                        const std::string& log);
 
 /// Refuses, before the work, an output that cannot be written, or that would replace an input,
 /// another output or a file of another kind.

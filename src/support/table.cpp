@@ -48,4 +48,20 @@ std::string table_text(std::vector<std::vector<std::string>> rows, int name_colu
   return text;
 }
 
+std::string csv_text(const std::string& text) {
+  std::string cell = printable(text);
+  if (const std::size_t sign = text.find_first_of("=+-@\t\r");
+      sign != std::string::npos && sign == text.find_first_not_of(' ')) {
+    cell.insert(0, "'");
+  }
+  if (cell.find_first_of(",;\"") == std::string::npos) {  // Some locales split at semicolons.
+    return cell;
+  }
+  std::string quoted = "\"";
+  for (const char byte : cell) {
+    quoted.append(byte == '"' ? 2 : 1, byte);
+  }
+  return quoted + '"';
+}
+
 }  // namespace millrace::support

@@ -19,4 +19,8 @@ std::string percent_text(double share);
 std::string table_text(std::vector<std::vector<std::string>> rows,
                        int name_columns = std::numeric_limits<int>::max());
 
+/// Any text as a cell of a CSV file that a spreadsheet reads as text: printable, quoted if it needs
+/// to be, and behind a `'` if it would start a formula.
+std::string csv_text(const std::string& text);
+
 }  // namespace millrace::support

@@ -1,6 +1,7 @@
 #include "train/agreement.hpp"
 
 #include "core/digest.hpp"
+#include "nn/optimizer.hpp"
 #include "runtime/resources.hpp"
 #include "support/text.hpp"
 
@@ -55,7 +56,7 @@ std::string groups_fact(const std::vector<ParameterGroup>& groups) {
   facts.reserve(groups.size());
   for (const ParameterGroup& group : groups) {
     facts.push_back(fmt::format(
-        "{}: {}", support::join(group.names, group.names.size()),
+        "{}{}: {}", group.combines ? "also " : "", support::join(group.names, group.names.size()),
         group.frozen ? "frozen"
                      : fmt::format("lr x {}, weight decay {}", group.lr_scale,
                                    group.weight_decay ? fmt::format("{}", *group.weight_decay)
@@ -66,9 +67,11 @@ std::string groups_fact(const std::vector<ParameterGroup>& groups) {
 
 std::string rate_fact(const RateSchedule& schedule) {
   const auto* cosine = std::get_if<CosineRate>(&schedule);
-  return cosine == nullptr
-             ? "constant"
-             : fmt::format("cosine to {} in {} steps", cosine->final_lr, cosine->steps);
+  const auto [warmup, start] = nn::opening_of(schedule);
+  return (cosine == nullptr
+              ? "constant"
+              : fmt::format("cosine to {} in {} steps", cosine->final_lr, cosine->steps)) +
+         (warmup + start > 0 ? fmt::format(", warm-up {} after step {}", warmup, start) : "");
 }
 
 }  // namespace

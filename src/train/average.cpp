@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "support/text.hpp"
 #include "train/batch.hpp"
+#include "train/labels.hpp"
 #include "train/single_pass.hpp"
 
 namespace millrace::training {
@@ -74,26 +76,34 @@ const std::string& output_read_by(const nn::Network& network, const nn::Node& lo
       network.nodes[loss.inputs[0]].name);
 }
 
-/// Counts the labels in `result`, and returns the mean loss.
+/// Counts the labels that the loss does not ignore in `result`, and returns their mean loss.
 double score_labels(const std::vector<double>& prediction, std::span<const std::int64_t> labels,
-                    nn::LossKind kind, Evaluation& result) {
+                    const nn::Node& loss, Evaluation& result) {
   const std::size_t classes = prediction.size() / labels.size();
+  const auto* cross_entropy = loss.recipe<CrossEntropyOptions>();
+  std::int64_t counted = 0;
   double sum = 0;
   for (std::size_t position = 0; position < labels.size(); ++position) {
     const std::span<const double> values(&prediction[position * classes], classes);
     const std::int64_t label = labels[position];
+    if (label == ignored_label(loss)) {
+      continue;
+    }
+    ++counted;
     const std::int64_t best = std::max_element(values.begin(), values.end()) - values.begin();
     result.correct += best == label ? 1 : 0;
-    if (kind == nn::LossKind::cross_entropy) {
-      sum -= values[label];
+    if (cross_entropy != nullptr) {
+      const double smoothing = cross_entropy->label_smoothing;
+      const double all = smoothing > 0 ? std::accumulate(values.begin(), values.end(), 0.0) : 0;
+      sum -= (1 - smoothing) * values[label] + smoothing * all / static_cast<double>(classes);
       continue;
     }
     for (std::int64_t i = 0; i < std::ssize(values); ++i) {
       sum += std::pow(values[i] - (i == label ? 1 : 0), 2) / static_cast<double>(classes);
     }
   }
-  result.total += std::ssize(labels);
-  return sum / static_cast<double>(labels.size());
+  result.total += counted;
+  return counted == 0 ? 0 : sum / static_cast<double>(counted);
 }
 
 double mean_squared_error(const std::vector<double>& prediction, std::span<const float> targets) {
@@ -104,18 +114,19 @@ double mean_squared_error(const std::vector<double>& prediction, std::span<const
   return sum / static_cast<double>(prediction.size());
 }
 
-void add_custom_score(const runtime::Resources& resources, int loss,
-                      const std::vector<double>& prediction, const Shape& shape,
-                      const Tensor& target, Evaluation& result) {
+/// Counts the labels in `result`, and returns the weighted mean loss.
+double score_custom(const runtime::Resources& resources, int loss,
+                    const std::vector<double>& prediction, const Shape& shape, const Tensor& target,
+                    Evaluation& result) {
   const planning::Program& program = resources.program();
   const std::vector<RowScore> scores = score_on(
       resources.first_device(), program.options.precision, *program.network.nodes[loss].layer,
       {prediction.data(), DType::float64, shape}, target.view(), program.largest_rows());
   Score score;
   score.add(program.network, loss, reinterpret_cast<const std::byte*>(scores.data()), result.rows);
-  result.loss += score.loss / static_cast<double>(result.rows);
   result.correct += score.correct;
   result.total += score.labels;
+  return score.loss / static_cast<double>(result.rows);
 }
 
 /// By output: the logarithms of the mean probabilities where it holds logits, else the mean values.
@@ -148,8 +159,9 @@ TensorMap average_outputs(const nn::Network& network, const std::vector<Evaluati
   return as_outputs(network, means_of(network, members), members[0].outputs);
 }
 
-Evaluation score_average(const runtime::Resources& resources,
-                         const std::vector<Evaluation>& members, const Batch& batch) {
+Evaluation score_average(runtime::Executor& executor, const std::vector<Evaluation>& members,
+                         const Batch& batch) {
+  const runtime::Resources& resources = executor.resources();
   const nn::Network& network = resources.program().network;
   const Means means = means_of(network, members);
   Evaluation result{.rows = members[0].rows,
@@ -157,6 +169,7 @@ Evaluation score_average(const runtime::Resources& resources,
   for (const int index : network.indices(nn::NodeKind::loss)) {
     const nn::Node& loss = network.nodes[index];
     const std::string& name = output_read_by(network, loss);
+    LossTerm& term = result.terms.emplace_back(members[0].terms[result.terms.size()]);
     if (result.rows == 0) {
       continue;
     }
@@ -164,16 +177,23 @@ Evaluation score_average(const runtime::Resources& resources,
         loss.loss_kind == nn::LossKind::cross_entropy ? means.at(name) : mean_values(members, name);
     const Tensor target = resources.fetch(batch.at(network.nodes[loss.inputs[1]].name));
     if (loss.loss_kind == nn::LossKind::custom) {
-      add_custom_score(resources, index, prediction, result.outputs.at(name).shape(), target,
-                       result);
-      continue;
+      term.loss = score_custom(resources, index, prediction, result.outputs.at(name).shape(),
+                               target, result);
+    } else if (target.dtype() == DType::int64) {
+      term.loss =
+          loss.loss_weight * score_labels(prediction, target.values<std::int64_t>(), loss, result);
+    } else {
+      term.loss = loss.loss_weight * mean_squared_error(prediction, target.values<float>());
     }
-    result.loss +=
-        loss.loss_weight *
-        (target.dtype() == DType::int64
-             ? score_labels(prediction, target.values<std::int64_t>(), loss.loss_kind, result)
-             : mean_squared_error(prediction, target.values<float>()));
+    result.loss += term.loss;
   }
+  // Ranked by the logarithms, because small probabilities round to equal zeros.
+  TensorMap ranked = members[0].outputs;
+  for (auto& [name, tensor] : ranked) {
+    std::transform(means.at(name).begin(), means.at(name).end(), tensor.values<float>().begin(),
+                   [](double x) { return static_cast<float>(x); });
+  }
+  result.correct_in_top5 = count_top5(executor, batch, ranked);
   return result;
 }
 

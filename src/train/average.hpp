@@ -4,7 +4,7 @@
 
 #include <millrace/trainer.hpp>
 
-#include "runtime/resources.hpp"
+#include "runtime/executor.hpp"
 
 namespace millrace::training {
 
@@ -14,7 +14,7 @@ TensorMap average_outputs(const nn::Network& network, const std::vector<Evaluati
 
 /// Those outputs, scored against the checked batch that the members saw. Throws InvalidArgument if
 /// a loss reads no output. A user's loss runs on the first of the trainer's devices.
-Evaluation score_average(const runtime::Resources& resources,
-                         const std::vector<Evaluation>& members, const Batch& batch);
+Evaluation score_average(runtime::Executor& executor, const std::vector<Evaluation>& members,
+                         const Batch& batch);
 
 }  // namespace millrace::training

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "support/text.hpp"
+#include "train/labels.hpp"
 
 namespace millrace::training {
 namespace {
@@ -34,13 +35,12 @@ const TensorView& checked_field(const Batch& batch, const Field& field) {
   return view;
 }
 
-void check_labels(const std::string& name, const TensorView& view, const nn::Signature& loss) {
+void check_labels(const std::string& name, const TensorView& view, const nn::Node& node) {
+  const nn::Signature& loss = node.signature();
   const std::int64_t count = element_count(view.shape);
   for (std::int64_t i = 0; i < count; ++i) {
-    std::int64_t label = 0;
-    std::memcpy(&label, static_cast<const std::byte*>(view.data) + i * sizeof(label),
-                sizeof(label));
-    if (label < loss.least_label || label >= loss.classes) {
+    const std::int64_t label = label_at(view, i);
+    if ((label < loss.least_label || label >= loss.classes) && label != ignored_label(node)) {
       support::fail<DataError>(
           "row {} of '{}' holds the label {}, outside the model's classes {} to {}; correct the "
           "label or give the model more classes",
@@ -67,7 +67,8 @@ std::int64_t check_batch(const runtime::Resources& resources, const Batch& batch
   const Field* first = nullptr;
   std::int64_t rows = 0;
   for (const nn::Node& node : network.nodes) {
-    if (node.kind == nn::NodeKind::input || (with_targets && node.kind == nn::NodeKind::target)) {
+    if (node.kind == nn::NodeKind::input ||
+        (with_targets && node.kind == nn::NodeKind::target && !node.derived)) {
       const TensorView& view = checked_field(batch, node.field);
       const std::int64_t own = view.shape[0];
       if (own > 0) {
@@ -82,7 +83,7 @@ std::int64_t check_batch(const runtime::Resources& resources, const Batch& batch
     } else if (with_targets && node.kind == nn::NodeKind::loss) {
       const Field& target = network.nodes[node.inputs[1]].field;
       if (target.dtype == DType::int64 && batch.at(target.name).residence != Residence::gpu) {
-        check_labels(target.name, batch.at(target.name), node.signature());
+        check_labels(target.name, batch.at(target.name), node);
       }
     }
   }
@@ -93,12 +94,10 @@ void check_labels_on_gpus(runtime::Executor& executor, const Batch& batch) {
   const nn::Network& network = executor.resources().program().network;
   for (const int loss : network.indices(nn::NodeKind::loss)) {
     const Field& target = network.nodes[network.nodes[loss].inputs[1]].field;
-    const TensorView& view = batch.at(target.name);
-    if (target.dtype == DType::int64 && view.residence == Residence::gpu) {
-      Tensor labels;
-      executor.synchronize();
-      executor.enqueue([&] { labels = executor.resources().fetch(view); });
-      check_labels(target.name, labels.view(), network.nodes[loss].signature());
+    if (target.dtype == DType::int64 && batch.at(target.name).residence == Residence::gpu) {
+      with_labels(executor, batch, network.nodes[loss], [&](const TensorView& labels) {
+        check_labels(target.name, labels, network.nodes[loss]);
+      });
     }
   }
 }

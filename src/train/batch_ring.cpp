@@ -10,7 +10,7 @@ BatchRing::BatchRing(const nn::Network& network, std::int64_t rows, Devices devi
     : devices_(std::move(devices)), blocks_(runtime::kRunsInFlight) {
   for (Block& block : blocks_) {
     for (const nn::Node& node : network.nodes) {
-      if (node.is_field()) {
+      if (node.is_field() && !node.derived) {
         block.memory[node.name] = devices_.entries()[0]->allocate_pinned(
             rows * element_count(node.field.shape) * size_of(node.field.dtype));
       }

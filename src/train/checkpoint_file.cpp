@@ -75,6 +75,8 @@ StateJson settings_json(const TrainingState& state) {
   for_each_setting(optimizer, [&](const char* key, double value) { json[key] = value; });
   // JSON has no infinity, and no norm exceeds the largest double either.
   json["clip_grad_norm"] = std::min(state.clip_grad_norm, std::numeric_limits<double>::max());
+  json["warmup"] = nn::opening_of(state.rate_schedule).warmup;
+  json["schedule_start"] = nn::opening_of(state.rate_schedule).start;
   json["cosine"] = nullptr;
   if (const auto* cosine = std::get_if<CosineRate>(&state.rate_schedule)) {
     json["cosine"]["steps"] = cosine->steps;
@@ -114,6 +116,10 @@ TrainingState state_in(const StateJson& json) {
   if (const StateJson& cosine = json.at("cosine"); !cosine.is_null()) {
     state.rate_schedule = CosineRate{.steps = counter_in(cosine, "steps"),
                                      .final_lr = cosine.at("final_lr").get<double>()};
+  }
+  if (json.contains("warmup")) {
+    state.rate_schedule = nn::with_opening(
+        state.rate_schedule, {counter_in(json, "warmup"), counter_in(json, "schedule_start")});
   }
   nn::require_valid(state.optimizer, state.rate_schedule);
   return state;

@@ -54,7 +54,8 @@ Checkpointer::Checkpointer(Members members, const Dataset& data, const TrainingO
       path_(options.checkpoint),
       writes_(trainer_.processes.rank() == 0),
       weights_(trainer_.processes.all_gather(options.save).front()),
-      data_rows_(data.rows()) {
+      data_rows_(data.rows()),
+      earlier_rates_{members[0].impl().optimizer, trainer_.rate_schedule} {
   const bool continues = support::same_file(path_, options.resume);
   const bool resumes = !options.resume.empty() && (!continues || support::exists(path_));
   trainer_.processes.require_same({{"the checkpoint to resume", resumes ? "found" : "none"}});
@@ -90,7 +91,7 @@ std::string Checkpointer::weights_path(int member) const {
 void Checkpointer::claim_files() {
   const int ensemble = members_.ensemble() != nullptr ? members_.size() : 0;
   const std::vector<support::NamedFile> outputs =
-      support::training_outputs(weights_, ensemble, path_, options_.log);
+      support::training_outputs(weights_, options_.save_best, ensemble, path_, options_.log);
   support::require_harmless(outputs, {{"--resume", options_.resume}});
   claims_ = support::claim_all(outputs);
   std::int64_t bytes = 0;
@@ -100,6 +101,10 @@ void Checkpointer::claim_files() {
   }
   if (!weights_.empty()) {
     room_.emplace(weights_path(0)).reserve(bytes);
+  }
+  if (!options_.save_best.empty()) {
+    support::Replacement(support::member_files({"", options_.save_best}, ensemble)[0].path)
+        .reserve(bytes);
   }
   if (!path_.empty()) {
     support::Replacement(path_).reserve(bytes * (1 + state_count(members_[0].impl().optimizer)));
@@ -131,8 +136,7 @@ void Checkpointer::resume() {
     start_ = {info.position.epoch, 0};
     lowest_loss_.reset();
   }
-  const auto* cosine = std::get_if<CosineRate>(&info.rate_schedule);
-  earlier_cosine_steps_ = cosine != nullptr ? cosine->steps : 0;
+  earlier_rates_ = {info.optimizer, info.rate_schedule};
   point_to(options_.resume, info.steps);
 }
 

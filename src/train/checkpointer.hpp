@@ -8,6 +8,7 @@
 #include <millrace/training.hpp>
 
 #include "support/file.hpp"
+#include "train/run_schedule.hpp"
 
 namespace millrace::training {
 
@@ -26,8 +27,8 @@ class Checkpointer {
 
   /// Where a resumed run's loader goes on: on other data than before, at the start of the epoch.
   [[nodiscard]] const std::optional<LoaderPosition>& start() const { return start_; }
-  /// The length of the cosine that the resumed run followed, or 0.
-  [[nodiscard]] std::int64_t earlier_cosine_steps() const { return earlier_cosine_steps_; }
+  /// Those of the resumed run, or else the trainers' own.
+  [[nodiscard]] const EarlierRates& earlier_rates() const { return earlier_rates_; }
 
   /// The loss of the latest step, and the mean of the last few.
   void observe(double loss, double recent_mean);
@@ -62,7 +63,7 @@ class Checkpointer {
   std::vector<std::unique_ptr<support::HeldFile>> claims_;
   std::optional<support::Replacement> room_;  ///< Held for the weights.
   std::optional<LoaderPosition> start_;
-  std::int64_t earlier_cosine_steps_ = 0;
+  EarlierRates earlier_rates_;
   std::string spare_name_;  ///< Of the earlier run's checkpoint, until the first save.
   std::optional<std::int64_t> saved_step_;
   std::optional<std::int64_t> unproven_step_;  ///< Of `path_`, while it is not known to be sound.

@@ -67,7 +67,8 @@ Splits open_stored_data(const ClassifierOptions& options, const ModelDescription
                          .crop_fraction = model.crop_fraction,
                          .interpolation = model.interpolation.value_or(Interpolation::bilinear),
                          .class_names = model.class_names,
-                         .dtype = fixes_type ? stored.input_dtype : model.input_dtype});
+                         .dtype = fixes_type ? stored.input_dtype : model.input_dtype,
+                         .unlabelled = options.unlabelled});
   } catch (const data::UnknownClass& error) {
     if (options.purpose == Purpose::train && !stored.class_names.empty()) {
       support::fail<DataError>(
@@ -100,6 +101,10 @@ void fit_sizes(const ClassifierOptions& options, const Dataset& data, ModelDescr
   }
   model.channels = image[2];
   model.classes = model.classes.value_or(data.classes());
+  if (options.unlabelled && data.classes() > *model.classes) {
+    support::fail("--class-names lists {} classes, and the weights have {} outputs; list theirs",
+                  data.classes(), *model.classes);
+  }
   if (data.classes() > *model.classes) {
     support::fail("the label {} in '{}' is out of range for a model with {} classes; {}",
                   data.classes() - 1, options.data, *model.classes,
@@ -185,6 +190,14 @@ void Classifier::load_weights(Members members) const {
 }
 
 Classifier open_classifier(const ClassifierOptions& options) {
+  if (options.unlabelled && options.weights.empty()) {
+    support::fail("there are no weights to classify with; add --weights with a safetensors file");
+  }
+  if (options.unlabelled && options.purpose != Purpose::evaluate) {
+    ClassifierOptions evaluating = options;
+    evaluating.purpose = Purpose::evaluate;
+    return open_classifier(evaluating);
+  }
   const bool resumes = support::exists(options.resume);
   training::DescribedWeights stored;
   if (resumes) {
@@ -199,9 +212,11 @@ Classifier open_classifier(const ClassifierOptions& options) {
     support::fail("no model was named; add --model with one of {}", support::join(models::names()));
   }
   if (options.data.empty()) {
-    support::fail("no data was named; add --data with a path, or --data {}", kSyntheticData);
+    support::fail("no data was named; add --data with {}",
+                  options.unlabelled ? "an image, or a folder of them"
+                                     : fmt::format("a path, or --data {}", kSyntheticData));
   }
-  const Splits data = options.data == kSyntheticData
+  const Splits data = options.data == kSyntheticData && !options.unlabelled
                           ? make_synthetic_data(options, model)
                           : open_stored_data(options, model, stored.description, resumes);
   fit_sizes(options, *data.train, model);
@@ -214,9 +229,10 @@ Classifier open_classifier(const ClassifierOptions& options) {
   model.interpolation = model.interpolation.value_or(Interpolation::bilinear);
   model.class_names = data.train->class_names();
   return {.description = model,
-          .model = models::by_name(
-              model.name, {model.image_size.value(), model.channels.value(), model.classes.value(),
-                           input, options.loss, model.widths}),
+          .model =
+              models::by_name(model.name, {model.image_size.value(), model.channels.value(),
+                                           model.classes.value(), input, options.loss, model.widths,
+                                           options.label_smoothing, options.custom_loss}),
           .data = data,
           .weights = std::move(stored.members),
           .load_options = options.replace_classifier ? LoadOptions{.skip = {stored.last_layer}}

@@ -100,7 +100,7 @@ std::vector<Evaluation> Ensemble::evaluate_members(const Batch& batch, bool with
 
 EnsembleEvaluation Ensemble::evaluate(const Batch& batch) {
   EnsembleEvaluation result{evaluate_members(batch, true)};
-  result.average = training::score_average(members_[0].impl().resources, result.members, batch);
+  result.average = training::score_average(members_[0].impl().executor, result.members, batch);
   return result;
 }
 

@@ -6,9 +6,12 @@
 #include "support/printable.hpp"
 #include "support/text.hpp"
 #include "train/agreement.hpp"
+#include "train/best_weights.hpp"
 #include "train/checkpointer.hpp"
 #include "train/data_wait.hpp"
+#include "train/labels.hpp"
 #include "train/run_log.hpp"
+#include "train/run_schedule.hpp"
 #include "train/stop_vote.hpp"
 #include "train/trainer_impl.hpp"
 
@@ -66,6 +69,7 @@ class Loop {
         loading_(fitted_loader(options.loader, members, Purpose::train)),
         loader_(data.train, loading_),
         checkpointer_(members, *data.train, options),
+        best_(members, data, options),
         log_(trainer_.processes.rank() == 0 ? options.log : "", trainer_.on_warning),
         vote_(trainer_.processes),
         data_wait_(loading_, trainer_.processes.cores()),
@@ -81,11 +85,13 @@ class Loop {
 
   TrainingResult run() {
     int reason = 0;
+    // No ballot may be on its way while the processes count a step's labels together.
+    const bool counts_labels = ignores_labels(members_[0].plan().program().network);
     stepper_.restart_clock();
     while (reason == 0 && step() < steps_) {
-      reason = vote_.before_step(own_reason());
+      reason = counts_labels ? vote_.now(own_reason()) : vote_.before_step(own_reason());
       if (reason == 0 && take_step() && step() < steps_ &&
-          (is_due(step(), options_.checkpoint_every) || is_due(step(), options_.eval_every))) {
+          (is_due(step(), options_.checkpoint_every) || is_score_due())) {
         reason = pause();
       }
     }
@@ -106,6 +112,10 @@ class Loop {
     if (reason == 0) {
       result.scores = score_test();
     }
+    if (result.scores) {
+      best_.offer(*result.scores);
+    }
+    result.best = best_.best();
     result.steps = step();
     result.resumed_steps = resumed_steps_;
     result.stopped_by = reason == 0 && stopped_scoring_ ? own_reason() : reason;
@@ -118,6 +128,12 @@ class Loop {
  private:
   /// The steps that are enqueued or done.
   [[nodiscard]] std::int64_t step() const { return members_[0].steps(); }
+
+  [[nodiscard]] bool is_score_due() const {
+    return options_.eval_every == 0 && !options_.save_best.empty()
+               ? is_due(step() + epoch_shift_, loader_.batches_per_epoch())
+               : is_due(step(), options_.eval_every);
+  }
 
   /// A reason stays, so that later votes repeat it.
   int own_reason() {
@@ -143,19 +159,13 @@ class Loop {
           resumed_steps_);
     }
     trainer_.processes.require_same({{"the steps", std::to_string(steps_)},
-                                     {"the cosine decay", options_.cosine_decay ? "on" : "off"}});
+                                     {"the cosine decay", options_.cosine_decay ? "on" : "off"},
+                                     {"the warm-up", std::to_string(options_.lr_warmup)}});
     if (checkpointer_.start()) {
       support::tell(options_.on_note, "resuming {} after step {} of {}", options_.resume,
                     resumed_steps_, steps_);
     }
-    for (int member = 0; options_.cosine_decay && member < members_.size(); ++member) {
-      members_[member].impl().options.rate_schedule =
-          CosineRate{.steps = std::max<std::int64_t>(steps_, 1)};
-    }
-    if (const std::int64_t earlier = checkpointer_.earlier_cosine_steps();
-        options_.cosine_decay && earlier > 0 && earlier != steps_) {
-      support::tell(options_.on_note, "the cosine now ends at step {}, not {}", steps_, earlier);
-    }
+    set_run_schedule(members_, options_, steps_, checkpointer_.earlier_rates());
   }
 
   /// False if a row could not be read and no step was taken.
@@ -202,17 +212,20 @@ class Loop {
     if (is_due(step(), options_.checkpoint_every)) {
       checkpointer_.try_to_save(position_);
     }
+    std::optional<Scores> scores;
     try {
-      const std::optional<Scores> scores =
-          is_due(step(), options_.eval_every) ? score_test() : std::nullopt;
+      scores = is_score_due() ? score_test() : std::nullopt;
       if (scores && options_.on_scores) {
         options_.on_scores(step(), *scores);
       }
+      if (scores) {
+        best_.offer(*scores);
+      }
     } catch (const DeviceError&) {
       throw;
-    } catch (const Error& error) {  // A bad test row is not worth the run.
-      support::tell(trainer_.on_warning, "step {} was not scored, and training goes on: {}", step(),
-                    error.what());
+    } catch (const Error& error) {  // A bad test row or a full disk is not worth the run.
+      support::tell(trainer_.on_warning, "step {} was not {}, and training goes on: {}", step(),
+                    scores ? "saved as the best" : "scored", error.what());
     }
     const int reason = vote_.now(own_reason());
     stepper_.restart_clock();
@@ -269,6 +282,7 @@ class Loop {
   LoaderOptions loading_;
   Loader loader_;
   Checkpointer checkpointer_;
+  BestWeights best_;
   RunLog log_;
   StopVote vote_;
   DataWait data_wait_;
@@ -300,11 +314,17 @@ TrainingResult train(Members members, const Splits& data, const TrainingOptions&
         "--eval-every scores the test split, and the data has none; give --eval-every 0, or leave "
         "it out");
   }
+  if (!options.save_best.empty() && !data.test) {
+    support::fail(
+        "--save-best goes by the score on the test split, and the data has none; add one, such as "
+        "a folder 'val' beside 'train', or use --save");
+  }
   members[0].impl().require_training("train");
   training::require_same_loading(members, *data.train, options.loader);
   members[0].impl().options.processes.require_same(
       {{"--checkpoint", options.checkpoint.empty() ? "none" : "given"},
        {"--checkpoint-every", std::to_string(options.checkpoint_every)},
+       {"--save-best", options.save_best.empty() ? "none" : "given"},
        {"--eval-every", std::to_string(options.eval_every)}});
   return training::Loop(members, data, options).run();
 }

@@ -22,7 +22,8 @@ void keep_outputs(const Evaluation& part, std::int64_t rows, Evaluation& all) {
   }
 }
 
-/// Meanwhile `all.loss` is a sum. `owner` starts the message if the loss is not finite.
+/// Each term is the mean over its own targets, so that the batches do not matter. `owner` starts
+/// the message if the loss is not finite.
 void add_batch(const Evaluation& part, const std::string& owner, Evaluation& all) {
   if (!std::isfinite(part.loss)) {
     support::fail<Error>(
@@ -30,16 +31,32 @@ void add_batch(const Evaluation& part, const std::string& owner, Evaluation& all
         "in the weights",
         owner, all.rows, all.rows + part.rows - 1);
   }
+  if (part.correct_in_top5) {
+    all.correct_in_top5 = all.correct_in_top5.value_or(0) + *part.correct_in_top5;
+  }
   all.rows += part.rows;
   all.correct += part.correct;
   all.total += part.total;
-  all.loss += part.loss * static_cast<double>(part.rows);
+  all.terms.resize(part.terms.size());
+  all.loss = 0;
+  for (std::size_t i = 0; i < all.terms.size(); ++i) {
+    LossTerm& mean = all.terms[i];
+    const LossTerm& own = part.terms[i];
+    mean.targets += own.targets;
+    if (own.targets > 0) {
+      mean.loss += (own.loss - mean.loss) *
+                   (static_cast<double>(own.targets) / static_cast<double>(mean.targets));
+    }
+    all.loss += mean.loss;
+  }
 }
 
 nlohmann::ordered_json evaluation_json(const Evaluation& evaluation) {
+  const std::optional<double> top5 = evaluation.top5();
   return {{"correct", evaluation.correct},
           {"total", evaluation.total},
           {"accuracy", evaluation.accuracy()},
+          {"top5", top5 ? nlohmann::ordered_json(*top5) : nlohmann::ordered_json()},
           {"loss", evaluation.loss}};
 }
 
@@ -73,7 +90,7 @@ Scores score(Members members, const std::shared_ptr<const Dataset>& data,
                            .steps = loader.batches_per_epoch(),
                            .rows = all.rows,
                            .seconds = clock.seconds(),
-                           .loss = all.loss / static_cast<double>(all.rows)});
+                           .loss = all.loss});
     }
   }
   if (all.rows < data->rows()) {
@@ -84,10 +101,6 @@ Scores score(Members members, const std::shared_ptr<const Dataset>& data,
     for (auto& [name, tensor] : all.outputs) {
       tensor = Tensor(tensor.view().slice(0, all.rows));
     }
-  }
-  all.loss /= static_cast<double>(all.rows);
-  for (Evaluation& member : all.members) {
-    member.loss /= static_cast<double>(member.rows);
   }
   return all;
 }

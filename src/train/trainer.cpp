@@ -10,6 +10,7 @@
 #include "support/text.hpp"
 #include "train/agreement.hpp"
 #include "train/evaluation.hpp"
+#include "train/labels.hpp"
 #include "train/trainer_impl.hpp"
 
 namespace millrace {
@@ -93,6 +94,8 @@ Trainer::Impl::Impl(Plan given_plan, Devices given_devices, const Optimizer& giv
                                       runtime::EagerLauncher(resources, nn::kind_of(optimizer),
                                                              state_count(optimizer)),
                                       options.graphs, options.on_warning)) {
+  nn::Network regrouped = program.network;
+  groups = nn::assign_groups(regrouped, program.options.parameter_groups);
   suggest_precision(program.options, devices.info(0), options);
   if (resources.first_device().traits().needs_warm_up &&
       !program.segment(SegmentKind::reduce).commands.empty()) {
@@ -158,16 +161,20 @@ StepResult Trainer::Impl::enqueue_batch(const Batch& batch, Accumulate accumulat
     support::fail("forward_backward follows clip_grad_norm; call update first, or clip afterwards");
   }
   undo_reduction();
+  const training::CountedBatch counted(executor, batch, options.processes);
 
   const auto outcome = std::make_shared<training::Outcome>();
   outcome->index = steps + 1;
   outcome->learning_rate = nn::learning_rate(optimizer, options.rate_schedule, outcome->index);
   outcome->rows = rows;
   outcome->executor = &executor;
+  for (const auto& [loss, ignored] : counted.ignored()) {
+    outcome->score.labels -= ignored;
+  }
   accumulated.outcome = outcome;
 
   runtime::HostIo io =
-      training::upload_io(program.network, batch, -resources.local().shard.first, true);
+      training::upload_io(program.network, counted.batch(), -resources.local().shard.first, true);
   io.fill = [&, fill_field = std::move(io.fill)](const Command& upload, std::byte* host) {
     if (upload.payload == Payload::random_key) {
       const core::RandomKey key{options.seed, rows_drawn + upload.rows.first};
@@ -266,8 +273,7 @@ void Trainer::update() {
   core::UpdateScalars scalars =
       nn::update_scalars(impl_->optimizer, impl_->accumulated.outcome->learning_rate, step,
                          impl_->restored.missed_steps);
-  nn::apply_groups(impl_->program.options.parameter_groups,
-                   impl_->accumulated.outcome->learning_rate, scalars);
+  nn::apply_groups(impl_->groups, impl_->accumulated.outcome->learning_rate, scalars);
   scalars.gradient_scale = static_cast<float>(1 / static_cast<double>(impl_->accumulated.rows));
   scalars.max_norm = static_cast<float>(impl_->accumulated.max_norm);
   runtime::HostIo io;

@@ -4,6 +4,7 @@
 
 #include <millrace/trainer.hpp>
 
+#include "nn/parameter_groups.hpp"
 #include "runtime/executor.hpp"
 #include "train/batch.hpp"
 #include "train/tracer.hpp"
@@ -76,6 +77,7 @@ struct [[gnu::visibility("hidden")]] Trainer::Impl {
   std::unique_ptr<training::Tracer> tracer;  ///< Outlives the executor, which waits for its events.
   runtime::Executor executor;
 
+  std::vector<nn::GroupSettings> groups;  ///< What the nodes' `groups` refer to.
   Accumulation accumulated;
   Restored restored;
   std::int64_t steps = 0;

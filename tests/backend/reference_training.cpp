@@ -74,16 +74,22 @@ Expected expect(const checks::LossCase& entry, const checks::Call& call) {
     const double* outputs = &prediction[first];
     if (labels != nullptr) {
       const auto label = static_cast<std::int64_t>((*labels)[p]);
-      target[first + label] = 1;
+      if (label == entry.ignored_label) {
+        continue;
+      }
+      std::fill_n(&target[first], entry.outputs,
+                  entry.smoothing / static_cast<double>(entry.outputs));
+      target[first + label] += 1.0 - entry.smoothing;
       correct[p / entry.positions] +=
           std::max_element(outputs, outputs + entry.outputs) == outputs + label ? 1 : 0;
     }
+    const double share =
+        (entry.ignored_label ? call.values("row_scales")[p / entry.positions] : 1) / positions;
     loss[p / entry.positions] +=
-        position_loss(entry.kind, entry.outputs, outputs, &target[first], &gradient[first]) /
-        positions;
-  }
-  for (double& value : gradient) {
-    value *= entry.weight / positions;
+        share * position_loss(entry.kind, entry.outputs, outputs, &target[first], &gradient[first]);
+    for (std::int64_t k = first; k < first + entry.outputs; ++k) {
+      gradient[k] *= entry.weight * share;
+    }
   }
   return {{"loss", loss}, {"correct", correct}, {"gradient", gradient}};
 }

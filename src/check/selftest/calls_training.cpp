@@ -20,6 +20,11 @@ Values draw_labels(const LossCase& entry, const Values& prediction) {
     const auto largest = std::max_element(last, last + entry.outputs);
     labels[i] = static_cast<double>(entry.outputs - 1 - (largest - last));
   }
+  for (std::int64_t i = 0; entry.ignored_label && i < std::ssize(labels); ++i) {
+    if (i % 3 == 2 || i / entry.positions == 1) {
+      labels[i] = static_cast<double>(*entry.ignored_label);
+    }
+  }
   return labels;
 }
 
@@ -78,8 +83,10 @@ void fill_optimizer_state(Call& call, const UpdateCase& entry, std::int64_t coun
 void fill(Call& call, const LossCase& entry) {
   const std::int64_t count = entry.rows * entry.positions * entry.outputs;
   const bool targets = entry.kind == LossKind::mse_on_targets;
-  call.detail = fmt::format("{}x{}x{}{}{}", entry.rows, entry.positions, entry.outputs,
-                            option(targets, "float targets"), option(entry.ties, "ties"));
+  call.detail = fmt::format("{}x{}x{}{}{}{}{}", entry.rows, entry.positions, entry.outputs,
+                            option(targets, "float targets"), option(entry.ties, "ties"),
+                            option(entry.smoothing > 0, "smoothed"),
+                            option(entry.ignored_label.has_value(), "ignored labels"));
   call.tolerance = kShortSum;
   call.input("prediction", count, 0, 1.5);
   if (entry.ties) {
@@ -91,6 +98,9 @@ void fill(Call& call, const LossCase& entry) {
     call.floats("targets", Role::input, count);
   } else {
     call.set("labels", Role::input, DType::int64, draw_labels(entry, call.values("prediction")));
+  }
+  if (entry.ignored_label) {
+    call.floats("row_scales", Role::input, entry.rows, 1.5, 0.1);
   }
   call.output("scores", entry.rows * 2, DType::int32);
   call.output("gradient", count);
@@ -104,7 +114,10 @@ void fill(Call& call, const LossCase& entry) {
                                   .labels = at("labels"),
                                   .targets = at("targets"),
                                   .scores = at("scores"),
-                                  .gradient = at("gradient")};
+                                  .gradient = at("gradient"),
+                                  .smoothing = entry.smoothing,
+                                  .row_scales = at("row_scales"),
+                                  .ignored_label = entry.ignored_label.value_or(0)};
     if (entry.kind == LossKind::cross_entropy) {
       ops.run(core::CrossEntropy{args});
     } else {

@@ -255,6 +255,12 @@ void put_losses(Table& table) {
         put(table, kind == LossKind::cross_entropy ? "cross_entropy" : "mse", entry);
       }
     }
+    entry.kind = LossKind::cross_entropy;
+    entry.ties = false;
+    entry.smoothing = 0.125F;
+    put(table, "cross_entropy", entry);
+    entry.ignored_label = entry.rows % 2 == 0 ? -100 : 1;  // No class, or one of them.
+    put(table, "cross_entropy", entry);
   }
 }
 

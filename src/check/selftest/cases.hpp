@@ -3,6 +3,7 @@
 // The sizes and options at which each primitive is checked.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -98,6 +99,9 @@ struct LossCase {
   LossKind kind{};
   bool ties = false;  ///< Draws from three values whose exponentials overflow.
   float weight = 0.75F;
+  float smoothing = 0;
+  /// Given to every third position, and to all of row 1. Each row then has a scale of its own.
+  std::optional<std::int64_t> ignored_label{};
 };
 
 struct SquaresCase {

@@ -20,6 +20,7 @@ std::string where_kept(const SavedWork& work, const TrainingOptions& options) {
   };
   return fmt::format("step {} is kept; continue with", work.step) + flag(" --resume ", work.path) +
          flag(" --checkpoint ", options.checkpoint) + flag(" --save ", options.save) +
+         flag(" --save-best ", options.save_best) +
          flag(", or from before any divergence with --resume ", work.sound_path);
 }
 
@@ -50,6 +51,14 @@ Report training_report(const Job& job, const TrainingResult& result) {
   }
   const Json scores = result.scores ? report_scores(*result.scores, "test ", report) : Json();
   report.json["eval"] = scores;
+  report.json["best"] = nullptr;
+  if (const std::optional<BestScore>& best = result.best) {
+    report.json["best"] = {
+        {"step", best->step}, {"accuracy", best->accuracy}, {"loss", best->loss}};
+    report.text +=
+        fmt::format("{} holds step {}: test accuracy {:.2f}%, loss {:.4f}\n",
+                    job.request.training.save_best, best->step, 100 * best->accuracy, best->loss);
+  }
   return report;
 }
 
@@ -96,7 +105,7 @@ Report run_train(const Request& request, Console& console) {
     const std::vector<Timeline> latest = slowest_timelines(trainers.members());
     write_pictures(request, study_of(job, latest), latest, console);
   }
-  if (result.scores && options.eval_every > 0) {
+  if (result.scores && (options.eval_every > 0 || !options.save_best.empty())) {
     keep_scores(result.steps, *result.scores);
   }
   Report report = training_report(job, result);
@@ -114,6 +123,8 @@ FlagGroup checkpoint_flags(Request& request) {
                  "Continue from a checkpoint, with its settings unless they are given"),
        count_flag("--eval-every", request.training.eval_every, "Score the test split every N steps",
                   0),
+       text_flag("--save-best", "FILE", request.training.save_best,
+                 "Keep the weights with the best test score (by default scored each epoch)"),
        text_flag("--log", "FILE", request.training.log,
                  "Append a line of JSON for each step and each score")}};
 }

@@ -40,6 +40,7 @@ struct Command {
 // Each command's flags store into `request`.
 Command train_command(Request& request);
 Command eval_command(Request& request);
+Command predict_command(Request& request);
 Command bench_command(Request& request);
 Command plan_command(Request& request);
 Command sweep_command(Request& request);

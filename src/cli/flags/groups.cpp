@@ -33,13 +33,41 @@ void store_schedule(Request& request, const std::string& text) {
   request.plan.custom_schedule = read_schedule(text);
 }
 
-void store_frozen(Request& request, const std::string& text) {
-  std::vector<ParameterGroup>& groups = request.plan.parameter_groups;
-  groups.resize(text == "none" ? 0 : 1, {.frozen = true});
-  if (!groups.empty()) {
-    const std::vector<std::string> names = split_list(text);
-    groups[0].names.insert(groups[0].names.end(), names.begin(), names.end());
+/// Adds the parameter groups that `parse` makes of a list. They combine with those of other flags,
+/// and `none` takes back this flag's earlier ones.
+Flag groups_flag(Request& request, const char* name, const char* value_name, const char* help,
+                 ParameterGroup (*parse)(const std::string&)) {
+  return {name, value_name, help, [&request, name, parse](const std::string& text) {
+            std::vector<ParameterGroup>& own = request.groups[name];
+            if (text == "none") {
+              own.clear();
+            } else {
+              for (const std::string& part : split_list(text)) {
+                own.emplace_back(parse(part)).combines = true;
+              }
+            }
+            std::vector<ParameterGroup>& all = request.plan.parameter_groups;
+            all.clear();
+            for (const auto& [flag, groups] : request.groups) {
+              all.insert(all.end(), groups.begin(), groups.end());
+            }
+          }};
+}
+
+ParameterGroup frozen_group(const std::string& name) {
+  return {.names = {name}, .frozen = true};
+}
+
+ParameterGroup undecayed_group(const std::string& name) {
+  return {.names = {name}, .weight_decay = 0};
+}
+
+ParameterGroup scaled_group(const std::string& text) {
+  const std::size_t equals = text.rfind('=');
+  if (equals == std::string::npos || equals == 0) {
+    fail("'{}' is not a layer and its factor; write each as in fc=10", text);
   }
+  return {.names = {text.substr(0, equals)}, .lr_scale = parse_real(text.substr(equals + 1))};
 }
 
 /// A choice between two names, of which the first is the default.
@@ -174,6 +202,10 @@ FlagGroup model_flags(Request& request) {
                      request.classifier.loss =
                          mse ? models::Loss::mse : models::Loss::cross_entropy;
                    }),
+       {"--label-smoothing", "X", "Of the cross-entropy, such as 0.1 (default 0)",
+        [&request](const std::string& text) {
+          request.classifier.label_smoothing = static_cast<float>(parse_real(text));
+        }},
        {"--seed", "N", "Of the initial weights, the rows' order and crops (default 0)",
         [&request](const std::string& text) {
           request.loader.seed = request.trainer.seed = support::parse_seed(text);
@@ -304,20 +336,27 @@ FlagGroup device_flags(Request& request) {
 }
 
 FlagGroup optimizer_flags(Request& request) {
-  return {"Optimizer",
-          {choice_flag("--optimizer", request.optimizer.name, {"adam", "adamw", "sgd"}),
-           rate_flag("--lr", request.optimizer.lr, "Learning rate (default 0.001)"),
-           either_flag("--lr-schedule", {"constant", "cosine"},
-                       [&request](bool cosine) { request.training.cosine_decay = cosine; }),
-           rate_flag("--momentum", request.optimizer.momentum, "Of sgd (default 0)"),
-           rate_flag("--weight-decay", request.optimizer.weight_decay,
-                     "Default 0.01 for adamw, else 0"),
-           rate_flag("--clip-grad-norm", request.trainer.clip_grad_norm,
-                     "Limit the norm of all gradients together"),
-           {"--freeze", "LAYER,...", "Keep these parameters, such as conv1,bn1,layer1; or `none`",
-            [&request](const std::string& text) { store_frozen(request, text); }},
-           switch_flag("--shard-optimizer", request.plan.shard_optimizer,
-                       "Divide its state among the replicas")}};
+  return {
+      "Optimizer",
+      {choice_flag("--optimizer", request.optimizer.name, {"adam", "adamw", "sgd"}),
+       rate_flag("--lr", request.optimizer.lr, "Learning rate (default 0.001)"),
+       either_flag("--lr-schedule", {"constant", "cosine"},
+                   [&request](bool cosine) { request.training.cosine_decay = cosine; }),
+       count_flag("--lr-warmup", request.training.lr_warmup,
+                  "Steps over which the rate first rises to --lr (default 0)", 0),
+       groups_flag(request, "--lr-scale", "LAYER=X,...",
+                   "Multiply the rate of some parameters, such as fc=10; or `none`", scaled_group),
+       rate_flag("--momentum", request.optimizer.momentum, "Of sgd (default 0)"),
+       rate_flag("--weight-decay", request.optimizer.weight_decay,
+                 "Default 0.01 for adamw, else 0"),
+       groups_flag(request, "--no-decay", "LAYER,...",
+                   "Exempt these from weight decay, such as '*.bias'; or `none`", undecayed_group),
+       rate_flag("--clip-grad-norm", request.trainer.clip_grad_norm,
+                 "Limit the norm of all gradients together"),
+       groups_flag(request, "--freeze", "LAYER,...",
+                   "Keep these parameters, such as conv1,bn1,layer1; or `none`", frozen_group),
+       switch_flag("--shard-optimizer", request.plan.shard_optimizer,
+                   "Divide its state among the replicas")}};
 }
 
 FlagGroup output_flags(Request& request, std::vector<Flag> own) {

@@ -76,6 +76,7 @@ struct Request {
   std::string class_names_file;
   PlacementOptions placement;
   PlanOptions plan;  ///< With a schedule from a file, `schedule` is its path.
+  std::map<std::string, std::vector<ParameterGroup>> groups;  ///< The plan's, by their flag.
   TuneOptions tune;
   ProfileFlags profile;
   OptimizerFlags optimizer;

@@ -20,7 +20,7 @@ bool belongs_to_one_start(const std::string& flag) {
       "--log",          "--profile",     "--replace-classifier",
       "--report",       "--resume",      "--save",
       "--save-profile", "--trace",       "--trace-steps",
-      "--timeout",      "--weights"};
+      "--timeout",      "--weights",     "--save-best"};
   return flags.contains(flag);
 }
 
