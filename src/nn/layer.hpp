@@ -64,8 +64,8 @@ struct NormRecipe {
 };
 
 /// What `fuse` needs in order to recognise a layer and build it again in another form.
-using Recipe =
-    std::variant<std::monostate, InputOptions, Conv2dOptions, NormRecipe, ReluRecipe, AddRecipe, CrossEntropyOptions>;
+using Recipe = std::variant<std::monostate, InputOptions, Conv2dOptions, NormRecipe, ReluRecipe,
+                            AddRecipe, CrossEntropyOptions>;
 
 /// What a pass costs per row, beyond moving each of its operands once.
 struct PassCost {

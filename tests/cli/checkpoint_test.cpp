@@ -332,5 +332,59 @@ TEST_F(Resume, OnSimulatedGpusAndFromThereOnTheCpu) {
 
 #endif
 
+TEST_F(Resume, TheWholeRecipeGoesOnToTheSameBits) {
+  const std::string first =
+      job +
+      "--optimizer adamw --lr-schedule cosine --lr-warmup 5 --label-smoothing 0.1 --no-decay "
+      "'*.bias' --lr-scale fc2=10 --freeze conv1 --freeze-statistics bn1 --norm-rows 4 ";
+  notes_of(first + "--steps 9 --checkpoint whole");
+  notes_of(first + "--steps 3 --checkpoint three");  // Within the warm-up, so the cosine is unused.
+  notes_of("train --resume three --steps 9 --checkpoint nine");
+  EXPECT_TRUE(same_bits(tensors_of("nine"), tensors_of("whole")));
+}
+
+TEST_F(Resume, AnotherWarmUpStartsANewSchedule) {
+  notes_of(job + "--steps 2 --lr-schedule cosine --log log --checkpoint a");
+  EXPECT_THAT(notes_of("train --resume a --steps 6 --lr-warmup 2 --log log"),
+              HasSubstr("a new schedule starts after step 2"));
+  std::vector<double> rates;
+  for (const Json& line : lines_of("log")) {
+    if (line.contains("lr")) {
+      rates.push_back(line.at("lr").get<double>() / 0.01);
+    }
+  }
+  EXPECT_THAT(rates, testing::Pointwise(testing::DoubleNear(1e-9), {1.0, 0.5, 0.5, 1.0, 1.0, 0.5}));
+}
+
+TEST_F(Resume, RunsOfBatchNormStayOnOtherHardware) {
+  for (const std::string runs : {"--norm-rows 4 ", "--replicas 2 "}) {
+    const std::string first = job + "--optimizer sgd " + runs;
+    const Json whole = json_of(first + "--steps 4");
+    notes_of(first + "--steps 2 --checkpoint two");
+    for (const std::string layout : {"--replicas 1", "--replicas 4", "--stages 2 --replicas 1"}) {
+      EXPECT_NEAR(json_of("train --resume two --steps 4 " + layout).at("eval").at("loss"),
+                  whole.at("eval").at("loss"), 1e-5)
+          << runs << layout;
+    }
+    std::filesystem::remove(folder / "two");
+  }
+}
+
+TEST_F(Resume, TheBestWeightsAreThoseOfTheBestScoreAlsoAcrossRuns) {
+  const Json first = json_of(job + "--epochs 4 --save-best best --checkpoint a");
+  ASSERT_EQ(first.at("evals").size(), 4);
+  const Json best = *std::ranges::max_element(first.at("evals"), {}, [](const Json& scores) {
+    return std::pair(scores.at("accuracy").get<double>(), -scores.at("loss").get<double>());
+  });
+  EXPECT_EQ(first.at("best").at("step"), best.at("step"));
+  const std::string kept = read_file(folder / "best");
+  EXPECT_EQ(json_of("eval --weights best --data idx --batch 8 --threads 1").at("loss"),
+            best.at("loss"));
+  const Json ruined = json_of("train --resume a --epochs 5 --lr 100 --save-best best");
+  EXPECT_EQ(ruined.at("best"), first.at("best"));
+  EXPECT_TRUE(read_file(folder / "best") == kept);
+  expect_refusal("train --save-best other" + small_cnn, {"--save-best", "test split"});
+}
+
 }  // namespace
 }  // namespace millrace::test

@@ -145,5 +145,39 @@ TEST_F(Photos, SaysOnceThatTheDevicesWaitForData) {
   EXPECT_EQ(said.find("wait for data"), said.rfind("wait for data"));
 }
 
+TEST_F(Photos, PredictGivesTheSoftmaxOfEvalsLogitsForAFolderOrOneImage) {
+  (void)json_of(train + "--crop-fraction 0.7 --interpolation bicubic --mean 0.3 --save w");
+  (void)json_of("eval --weights w --data photos/val --save-outputs out");
+  const Tensor logits = read_safetensors(folder / "out").tensors.at("logits");
+  const Json found = json_of("predict --weights w --data photos/val --stages 2").at("predictions");
+  ASSERT_EQ(found.size(), 6);
+  for (std::size_t row = 0; row < 6; ++row) {
+    const auto own = logits.values<float>().subspan(3 * row, 3);
+    const auto best = std::ranges::max_element(own) - own.begin();
+    EXPECT_EQ(found[row].at("class"), (std::array{"ant", "bee", "cat"}[best]));
+    EXPECT_NEAR(found[row].at("probability"),
+                std::exp(own[best]) / (std::exp(own[0]) + std::exp(own[1]) + std::exp(own[2])),
+                1e-6);
+  }
+  const std::string file = found[3].at("file");
+  const Json one = json_of("predict --weights w --data " + file).at("predictions").at(0);
+  EXPECT_EQ(one.at("file"), file);
+  EXPECT_NEAR(one.at("probability"), found[3].at("probability"), 1e-6);
+}
+
+TEST_F(Photos, PredictKeepsNamesAsTextAndGoesOnPastABrokenImage) {
+  (void)json_of(train + "--save w");
+  write_file(folder / "=new/a,\"b\x1b.jpg", jpeg_contents(noise_picture(9, 9, 1)));
+  write_file(folder / "=new/0.jpg", "");
+  const Finished finished = run("predict --weights w --data =new --csv out.csv");
+  EXPECT_EQ(finished.status, 1);
+  EXPECT_THAT(finished.err, HasSubstr("0.jpg"));
+  EXPECT_THAT(finished.out, Not(HasSubstr("\x1b")));
+  EXPECT_THAT(read_file(folder / "out.csv"),
+              testing::StartsWith("file,class,probability\n\"'=new/a,\"\"b"));
+  EXPECT_EQ(json_of("predict --weights w --data =new --skip-unreadable").at("failures").size(), 1);
+  expect_refusal("predict --data =new", {"--weights"});
+}
+
 }  // namespace
 }  // namespace millrace::test

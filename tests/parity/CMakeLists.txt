@@ -38,11 +38,13 @@ add_test(NAME parity_dlpack COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh
   ${CMAKE_CURRENT_SOURCE_DIR}/dlpack_parity.py $<TARGET_FILE:dlpack_bridge>)
 set_tests_properties(parity_dlpack PROPERTIES LABELS full SKIP_RETURN_CODE 77)
 
-foreach(check hub formats)
-  add_test(NAME pretrained_${check}
-    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh ${CMAKE_CURRENT_SOURCE_DIR}/pretrained.py
-      ${check} --program ${PROJECT_BINARY_DIR}/bin/millrace)
-  set_tests_properties(pretrained_${check} PROPERTIES LABELS full SKIP_RETURN_CODE 77 TIMEOUT 1200)
+foreach(test pretrained:hub pretrained:formats fine_tuning:recipe fine_tuning:guide)
+  string(REPLACE ":" "_" name ${test})
+  string(REPLACE ":" ".py;" script_and_check ${test})
+  add_test(NAME ${name}
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh ${CMAKE_CURRENT_SOURCE_DIR}/${script_and_check}
+      --program ${PROJECT_BINARY_DIR}/bin/millrace)
+  set_tests_properties(${name} PROPERTIES LABELS full SKIP_RETURN_CODE 77 TIMEOUT 1200)
 endforeach()
 
 if(TARGET millrace_simgpu)

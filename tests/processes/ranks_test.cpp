@@ -116,6 +116,17 @@ TEST_P(Ranks, WithNormRowsAllLearnTheWeightsAndStatisticsOfOneDevice) {
   }
 }
 
+TEST_P(Ranks, CountTheLabelsThatAreNotIgnoredTogether) {
+  Model model;
+  const Value logits = model.linear("fc", model.input("x", {5}), {.features = 3});
+  model.cross_entropy(logits, model.labels("labels"), {.ignore_index = 1});
+  const Plan planned = plan(model, {.replicas = 2, .batch = 9, .shard_optimizer = GetParam()});
+  const History apart = history_in(world, model, planned, Sgd{.lr = 0.05});
+  const History together = history_in({}, model, planned, Sgd{.lr = 0.05});
+  EXPECT_EQ(apart.figures, together.figures);
+  EXPECT_TRUE(same_bits(apart.weights, together.weights));
+}
+
 TEST_P(Ranks, SaveAndResumeTheCheckpointOfOneProcess) {
   const TemporaryFolder own;
   const std::string shared = world.all_gather(own.file("shared")).front();
