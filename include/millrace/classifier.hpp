@@ -80,7 +80,7 @@ struct Classifier {
 [[nodiscard]] Classifier open_classifier(const ClassifierOptions& options);
 
 /// The likeliest class of one image.
-struct Prediction {
+struct ImageClass {
   std::string file{};        ///< Dataset::file_of.
   std::string class_name{};  ///< The class's number, if the weights give it no name.
   std::int64_t class_index = 0;
@@ -94,7 +94,7 @@ struct FailedImage {
 };
 
 struct Predictions {
-  std::vector<Prediction> images{};  ///< In the data's order.
+  std::vector<ImageClass> images{};  ///< In the data's order.
   std::vector<FailedImage> failures{};
 };
 

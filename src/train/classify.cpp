@@ -68,7 +68,7 @@ std::vector<double> mean_softmax(const std::vector<Tensor>& members, std::int64_
   return mean;
 }
 
-Prediction likeliest(const std::string& file, const std::vector<double>& probabilities,
+ImageClass likeliest(const std::string& file, const std::vector<double>& probabilities,
                      const std::vector<std::string>& names) {
   const auto best = std::max_element(probabilities.begin(), probabilities.end());
   const std::int64_t index = best - probabilities.begin();
@@ -131,7 +131,7 @@ Predictions classify(Members members, const Classifier& classifier,
 
 std::string to_csv(const Predictions& predictions) {
   std::string csv = "file,class,probability\n";
-  for (const Prediction& image : predictions.images) {
+  for (const ImageClass& image : predictions.images) {
     csv += fmt::format("{},{},{}\n", support::csv_text(image.file),
                        support::csv_text(image.class_name), image.probability);
   }

@@ -13,10 +13,6 @@ using checks::Values;
 using core::PassKind;
 using Index = std::int64_t;
 
-double rectify(double value) {
-  return value < 0 ? 0 : value;
-}
-
 /// Visits each pair of an output pixel and a real input pixel in its window, in window order.
 void for_each_tap(const core::ImageShape& in, const core::Window& window,
                   const std::function<void(Index output, Index input, Index tap)>& visit) {

@@ -8,6 +8,9 @@
 #include <millrace/models.hpp>
 #include <millrace/planner.hpp>
 
+#include "support/networks.hpp"
+#include "support/support.hpp"
+
 namespace millrace::test {
 namespace {
 

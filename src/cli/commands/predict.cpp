@@ -17,7 +17,7 @@ Report run_predict(const Request& typed, Console& console) {
                                      {job.request.loader, interruptible_progress(console)});
   Report report = job_report(job);
   std::vector<std::vector<std::string>> table{{"file", "class", "probability"}};
-  for (const Prediction& image : found.images) {
+  for (const ImageClass& image : found.images) {
     table.push_back({image.file, image.class_name, fmt::format("{:.4f}", image.probability)});
     report.json["predictions"].push_back({{"file", image.file},
                                           {"class", image.class_name},
