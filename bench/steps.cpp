@@ -64,7 +64,8 @@ Measurement measure_steps(Target& target, const Devices& devices, const StepLayo
                             .batch = rows,
                             .micro_batches = parts,
                             .schedule = layout.schedule,
-                            .precision = target.precision()};
+                            .precision = target.precision(),
+                            .norm_rows = layout.replicas > 1 ? target.rows() : 0};
 
   // The same micro-batches by another program: on one device, in turn, recomputed, without graphs.
   const FirstLosses plain = [&] {

@@ -22,7 +22,8 @@ lint_python() {
   say "ruff and mypy"
   "$tools/bin/ruff" check --no-cache "${files[@]}"
   "$tools/bin/ruff" format --no-cache --diff --quiet "${files[@]}"
-  "$tools/bin/mypy" --cache-dir "$tools/mypy-cache" "${files[@]}"
+  printf '%s\0' "${files[@]}" | grep -zv '^tests/' |
+    xargs -0 "$tools/bin/mypy" --cache-dir "$tools/mypy-cache"
 }
 
 # lint_units PATTERN

@@ -148,7 +148,8 @@ TEST_F(SimulatedProgram, SpareGpusBecomeReplicasOnlyWhileBatchNormKeepsItsRows) 
   EXPECT_EQ(replicas(small_cnn + "--batch 64 --micro-batches 2"), 2);
   EXPECT_EQ(replicas("--model mlp --data synthetic --batch 8"), 4);
   EXPECT_THAT(run("train --steps 0" + small_cnn).err, HasSubstr("--batch 64 would use 4"));
-  EXPECT_THAT(run("train --steps 0 --replicas 4" + small_cnn).err, HasSubstr("as few as 8 rows"));
+  EXPECT_THAT(run("train --steps 0 --replicas 4" + small_cnn).err,
+              HasSubstr("from 32 rows, so the replicas exchange them"));
 }
 
 }  // namespace

@@ -35,8 +35,12 @@ TEST(BatchNormFloor, TheDefaultCountAndTheTunedOneKeepSixteenRowsOrTheBatch) {
     for (const Candidate& tried : tuning.candidates) {
       EXPECT_GE(fewest_rows(plan(kNormalising, tried.options)), floor) << options.batch;
     }
-    EXPECT_EQ(tuning.plain_replicas.has_value(),
-              options.stages > 1 && options.batch / options.stages >= floor);
+    // Replicas under the floor share their statistics, so they need only a row each.
+    ASSERT_EQ(tuning.plain_replicas.has_value(),
+              options.stages > 1 && options.batch >= options.stages);
+    if (tuning.plain_replicas) {
+      EXPECT_FALSE(plan(kNormalising, tuning.plain_replicas->options).starves_batch_norm());
+    }
   }
 }
 

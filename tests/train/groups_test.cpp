@@ -128,7 +128,12 @@ TEST(ParameterGroups, WrongOnesAreRefused) {
   EXPECT_ERROR(planned({{.frozen = true}}), InvalidArgument, "names nothing");
   EXPECT_ERROR(planned({{.names = {"fc0"}, .lr_scale = -1}}), InvalidArgument, "lr_scale of -1");
   EXPECT_ERROR(planned({{.names = {"*"}, .frozen = true}}), InvalidArgument, "nothing to train");
-  EXPECT_ERROR(planned(std::vector<ParameterGroup>(16, {{"fc0"}})), InvalidArgument, "at most 15");
+  PlanOptions many;
+  for (int layer = 0; layer < 16; ++layer) {
+    many.parameter_groups.push_back(
+        {.names = {"fc" + std::to_string(layer)}, .lr_scale = 2.0 + layer});
+  }
+  EXPECT_ERROR(plan(chain(16), many), InvalidArgument, "at most 15");
 }
 
 }  // namespace

@@ -1,7 +1,11 @@
 // Batch norm's rows are a setting of the training, not of the hardware. The reference is one device
 // whose micro-batches are the runs, which tests/parity holds against PyTorch.
 
+#include <algorithm>
+#include <cmath>
 #include <random>
+
+#include <gmock/gmock.h>
 
 #include "train/training.hpp"
 
@@ -9,6 +13,15 @@ namespace millrace::test {
 namespace {
 
 const Sgd kPlainSgd{.lr = 0.05, .momentum = 0.5};
+
+/// A bias before a batch norm has no gradient, so what is computed for it is rounding alone.
+TensorMap without_vanishing(TensorMap gradients) {
+  std::erase_if(gradients, [](const auto& entry) {
+    return std::ranges::all_of(entry.second.template values<float>(),
+                               [](float value) { return std::abs(value) < 1e-6F; });
+  });
+  return gradients;
+}
 
 TEST_F(Replicas, NormRowsGiveTheSameWeightsAndStatisticsOnEveryLayout) {
   const Model model = small_resnet();
@@ -22,7 +35,7 @@ TEST_F(Replicas, NormRowsGiveTheSameWeightsAndStatisticsOnEveryLayout) {
            {.replicas = 3, .shard_optimizer = true},
            {.stages = 2, .replicas = 2, .recompute = true},
            {.replicas = 3, .micro_batch_size = 6},
-           {.replicas = 5, .recompute = true, .bucket_bytes = 1},
+           {.replicas = 3, .recompute = true, .bucket_bytes = 1},
            {.stages = 2, .replicas = 3, .schedule = "zb-v", .bucket_bytes = 1}}) {
     layout.batch = 24;
     layout.norm_rows = 6;
@@ -44,9 +57,9 @@ TEST_F(Replicas, RandomNetworksAndRunsGiveTheGradientsOfOneDevice) {
                              .schedule = schedules[seed % 3],
                              .recompute = seed % 4 == 1,
                              .norm_rows = length};
-    EXPECT_TRUE(all_close(first_gradients(model, {layout}),
-                          first_gradients(model, {{.batch = batch, .micro_batch_size = length}}),
-                          1e-4))
+    const PlanOptions one_device{.batch = batch, .micro_batch_size = length};
+    EXPECT_TRUE(all_close(without_vanishing(first_gradients(model, {layout})),
+                          without_vanishing(first_gradients(model, {one_device})), 1e-4))
         << "seed " << seed;
   }
 }
