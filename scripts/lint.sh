@@ -22,7 +22,7 @@ lint_python() {
   say "ruff and mypy"
   "$tools/bin/ruff" check --no-cache "${files[@]}"
   "$tools/bin/ruff" format --no-cache --diff --quiet "${files[@]}"
-  printf '%s\0' "${files[@]}" | grep -zv '^tests/' |
+  printf '%s\0' "${files[@]}" | grep -zv '^./tests/' |
     xargs -0 "$tools/bin/mypy" --cache-dir "$tools/mypy-cache"
 }
 

@@ -92,9 +92,15 @@ def check_recipe(program, weights):
     return passed
 
 
+def tinted(labels):
+    """Pictures whose class shows in any crop, mirrored or not."""
+    tints = (labels[:, None] >> torch.arange(3)) & 1
+    return 0.7 * pictures(labels) + 0.3 * tints[:, :, None, None]
+
+
 def write_photos(folder, count, by_class=True):
     labels = torch.arange(count) % CLASSES
-    for index, (label, picture) in enumerate(zip(labels.tolist(), pictures(labels), strict=True)):
+    for index, (label, picture) in enumerate(zip(labels.tolist(), tinted(labels), strict=True)):
         path = Path(folder, f"kind{label}" if by_class else "", f"kind{label}-{index}.jpg")
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray((255 * picture).byte().permute(1, 2, 0).numpy()).save(path)
