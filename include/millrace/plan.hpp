@@ -68,6 +68,8 @@ struct StageInfo {
   double flops_per_row = 0;  ///< Forward and backward.
   /// Traffic to and from device memory in those passes, with the weights' share of a micro-batch.
   double bytes_per_row = 0;
+  /// What is left of it if batch norm's second passes hit an H100's L2 cache. It is a model.
+  double bytes_per_row_with_l2 = 0;
 };
 
 /// The parts of one device's arena, in bytes.
@@ -91,6 +93,8 @@ class Plan {
   [[nodiscard]] const PlanOptions& options() const;
   [[nodiscard]] int device_count() const;
   [[nodiscard]] std::vector<StageInfo> stages() const;
+  /// The kernels that GPUs run in a step, on all devices. A call of cuDNN or cuBLAS counts as one.
+  [[nodiscard]] std::int64_t kernels_per_step() const;
   [[nodiscard]] const Schedule& schedule(int replica = 0) const;
   /// The rows of each micro-batch of a replica.
   [[nodiscard]] std::vector<std::int64_t> micro_batch_rows(int replica = 0) const;

@@ -1,4 +1,4 @@
-// Batch norm + residual add + ReLU. Each direction passes over the tensors twice: once for the
+// Batch norm with what is fused to it. Each direction passes over the tensors twice: once for the
 // channels' sums and once for the result.
 
 #include <cmath>
@@ -18,18 +18,6 @@ template <typename T, typename Void>
 T* advanced(Void* tensor, Index elements) {
   return tensor == nullptr ? nullptr : static_cast<T*>(tensor) + elements;
 }
-
-/// The map from x to the normalised value, by lane. Both directions evaluate it here, so they agree
-/// on its sign.
-struct Normaliser {
-  Lanes<float> mean;
-  Lanes<float> gain;
-  Lanes<float> shift;
-
-  [[nodiscard]] float operator()(float x, Index lane) const {
-    return (x - mean[lane]) * gain[lane] + shift[lane];
-  }
-};
 
 /// All four arrays start at the strip's first channel.
 Normaliser make_normaliser(const Strip& strip, const float* mean, const float* inverse_deviation,
@@ -138,15 +126,14 @@ Moments merge_pieces(const core::BatchNormForward& args, const Piece& piece) {
   return moments;
 }
 
-void update_running(const core::BatchNormForward& args, const Piece& piece,
+void update_running(const core::Norm& norm, const core::Runs& runs, const Piece& piece,
                     const Moments& moments) {
-  const core::Runs& runs = args.shape.runs;
-  const double fading = piece.run + 1 == runs.count() ? args.fading() : 1;
-  const double kept = piece.run == 0 && runs.starts_from_zero ? 0 : fading * (1.0 - args.momentum);
-  const double weight = fading * args.momentum;
+  const double fading = piece.run + 1 == runs.count() ? norm.fading(runs) : 1;
+  const double kept = piece.run == 0 && runs.starts_from_zero ? 0 : fading * (1.0 - norm.momentum);
+  const double weight = fading * norm.momentum;
   const double unbias = piece.run_positions / std::max(piece.run_positions - 1, 1.0);
-  float* mean = args.running_mean + piece.strip.channels.begin;
-  float* variance = args.running_variance + piece.strip.channels.begin;
+  float* mean = norm.running_mean + piece.strip.channels.begin;
+  float* variance = norm.running_variance + piece.strip.channels.begin;
   for (Index c = 0; c < piece.strip.width(); ++c) {
     mean[c] = static_cast<float>(kept * mean[c] + weight * moments.mean[c]);
     variance[c] = static_cast<float>(kept * variance[c] + weight * unbias * moments.variance[c]);
@@ -154,62 +141,108 @@ void update_running(const core::BatchNormForward& args, const Piece& piece,
 }
 
 /// The statistics that the mode calls for.
-Moments moments_of(const Context& context, const core::BatchNormForward& args, const Piece& piece) {
+Moments moments_of(const Context& context, const core::BatchNormForward& args,
+                   const core::Norm& norm, const Piece& piece) {
   if (args.mode == Mode::evaluate) {
     Moments moments;
     const Range channels = piece.strip.channels;
-    std::copy_n(args.running_mean + channels.begin, channels.size(), moments.mean.begin());
-    std::copy_n(args.running_variance + channels.begin, channels.size(), moments.variance.begin());
+    std::copy_n(norm.running_mean + channels.begin, channels.size(), moments.mean.begin());
+    std::copy_n(norm.running_variance + channels.begin, channels.size(), moments.variance.begin());
     return moments;
   }
   return args.half == core::Half::second
              ? merge_pieces(args, piece)
-             : measure(context, piece.strip,
-                       static_cast<const float*>(args.x) + piece.first_element);
+             : measure(context, piece.strip, advanced<const float>(norm.x, piece.first_element));
 }
 
-void normalise_piece(const Context& context, const core::BatchNormForward& args, const Piece& piece,
-                     const Moments& moments) {
+/// Takes a norm's statistics, and keeps them where the mode asks for it.
+Normaliser settle(const Context& context, const core::BatchNormForward& args,
+                  const core::Norm& norm, const Piece& piece) {
   const Strip& strip = piece.strip;
+  const Moments moments = moments_of(context, args, norm, piece);
+  if (args.mode == Mode::train) {
+    update_running(norm, args.shape.runs, piece, moments);
+  }
   const Lanes<float> mean = strip.spread([&](Index c) { return moments.mean[c]; });
   const Lanes<float> inverse =
-      strip.spread([&](Index c) { return 1 / std::sqrt(moments.variance[c] + args.epsilon); });
-  if (args.mean != nullptr) {
-    std::copy_n(mean.begin(), strip.width(), args.mean + piece.line);
-    std::copy_n(inverse.begin(), strip.width(), args.inverse_deviation + piece.line);
+      strip.spread([&](Index c) { return 1 / std::sqrt(moments.variance[c] + norm.epsilon); });
+  if (norm.mean != nullptr && strip.positions > 0) {
+    std::copy_n(mean.begin(), strip.width(), norm.mean + piece.line);
+    std::copy_n(inverse.begin(), strip.width(), norm.inverse_deviation + piece.line);
   }
-  const Normaliser normalise =
-      make_normaliser(strip, mean.data(), inverse.data(), args.scale + strip.channels.begin,
-                      args.shift + strip.channels.begin);
-  const float* x = advanced<const float>(args.x, piece.first_element);
-  const float* residual = advanced<const float>(args.residual, piece.first_element);
+  return make_normaliser(strip, mean.data(), inverse.data(), norm.scale + strip.channels.begin,
+                         norm.shift + strip.channels.begin);
+}
+
+/// Writes y = relu(value(index, lane)) for a piece, and the mask if it is wanted.
+template <typename Value>
+void write_outputs(const Context& context, const core::BatchNormForward& args, const Piece& piece,
+                   Value value) {
   float* y = advanced<float>(args.y, piece.first_element);
-  with_flag(residual != nullptr, [&](auto has_residual) {
+  if (args.mask == nullptr) {
     with_flag(args.relu, [&](auto relu) {
-      for_each_element(context, strip, [=, &normalise](Index i, Index lane) {
-        const float normalised = normalise(x[i], lane);
-        const float value = has_residual ? normalised + residual[i] : normalised;
-        y[i] = relu ? rectify(value) : value;
+      for_each_element(context, piece.strip, [=](Index i, Index lane) {
+        y[i] = relu ? rectify(value(i, lane)) : value(i, lane);
       });
     });
+    return;
+  }
+  const MaskedStrip strip(piece.strip);
+  std::uint8_t* mask = args.mask + piece.first_element / strip.parts;
+  for_each_element(context, strip, [=](Index i, Index lane, MaskBit at) {
+    const float sum = value(i, lane);
+    y[i] = rectify(sum);
+    const auto flag = static_cast<std::uint8_t>(1U << at.bit);
+    mask[at.byte] = static_cast<std::uint8_t>((mask[at.byte] & (flag - 1)) | (sum > 0 ? flag : 0));
   });
 }
 
-/// Hands `body` a function of (index, lane) that gives the gradient behind the ReLU.
+void normalise_piece(const Context& context, const core::BatchNormForward& args,
+                     const Piece& piece) {
+  const Normaliser normalise = settle(context, args, args.norm, piece);
+  if (piece.strip.positions == 0) {
+    return;
+  }
+  const float* x = advanced<const float>(args.norm.x, piece.first_element);
+  if (core::PoolShape pool = args.pool; pool.input.channels > 0) {
+    const Index first = piece.first_element / pool.input.elements() * pool.output().elements();
+    pool.input.rows = piece.strip.positions / args.shape.positions;
+    pool_normalised(
+        context,
+        {pool, x, advanced<float>(args.y, first), advanced<std::uint8_t>(args.winners, first)},
+        piece.strip.channels, normalise);
+  } else if (const auto* other = advanced<const float>(args.shortcut.x, piece.first_element)) {
+    const Normaliser shortcut = settle(context, args, args.shortcut, piece);
+    write_outputs(context, args, piece, [x, other, &normalise, &shortcut](Index i, Index lane) {
+      return normalise(x[i], lane) + shortcut(other[i], lane);
+    });
+  } else if (const auto* residual = advanced<const float>(args.residual, piece.first_element)) {
+    write_outputs(context, args, piece, [x, residual, &normalise](Index i, Index lane) {
+      return normalise(x[i], lane) + residual[i];
+    });
+  } else {
+    write_outputs(context, args, piece,
+                  [x, &normalise](Index i, Index lane) { return normalise(x[i], lane); });
+  }
+}
+
+/// Hands `body` a strip, and a function of what that visits which gives the gradient behind the
+/// ReLU.
 template <typename Body>
-void with_gradient(const core::BatchNormBackward& args, const Normaliser& normalise, Body body) {
-  const auto* x = static_cast<const float*>(args.x);
-  const auto* y = static_cast<const float*>(args.y);
+void with_gradient(const core::BatchNormBackward& args, const Strip& strip,
+                   const Normaliser& normalise, Body body) {
+  const auto* x = static_cast<const float*>(args.norm.x);
+  const std::uint8_t* mask = args.mask;
   with_terms(args.dy, [&](auto dy) {
     if (!args.relu) {
-      body([dy](Index i, Index) { return dy(i); });
-    } else if (y != nullptr) {
-      body([dy, y](Index i, Index) {
+      body(strip, [dy](Index i, Index) { return dy(i); });
+    } else if (mask != nullptr) {
+      body(MaskedStrip(strip), [dy, mask](Index i, Index, MaskBit at) {
         const float gradient = dy(i);
-        return y[i] > 0 ? gradient : 0;
+        return (mask[at.byte] & 1U << at.bit) != 0 ? gradient : 0;
       });
     } else {
-      body([dy, x, &normalise](Index i, Index lane) {
+      body(strip, [dy, x, &normalise](Index i, Index lane) {
         const float gradient = dy(i);
         return normalise(x[i], lane) > 0 ? gradient : 0;
       });
@@ -220,13 +253,13 @@ void with_gradient(const core::BatchNormBackward& args, const Normaliser& normal
 /// The sums of the gradient and of its product with the centred input. Also writes dresidual.
 const ChannelSums& sum_gradients(const Context& context, const core::BatchNormBackward& args,
                                  const Strip& strip, const Normaliser& normalise) {
-  const auto* x = static_cast<const float*>(args.x);
+  const auto* x = static_cast<const float*>(args.norm.x);
   auto* dresidual = static_cast<float*>(args.dresidual);
   const ChannelSums* sums = nullptr;
-  with_gradient(args, normalise, [&](auto gradient) {
+  with_gradient(args, strip, normalise, [&](const auto& visited, auto gradient) {
     with_flag(dresidual != nullptr, [&](auto store) {
-      sums = &sum_channels(context, strip, [=, &normalise](Index i, Index lane) {
-        const float value = gradient(i, lane);
+      sums = &sum_channels(context, visited, [=, &normalise](Index i, Index lane, auto... bit) {
+        const float value = gradient(i, lane, bit...);
         const float centred = x[i] - normalise.mean[lane];
         if (store) {
           dresidual[i] = value;
@@ -238,11 +271,13 @@ const ChannelSums& sum_gradients(const Context& context, const core::BatchNormBa
   return *sums;
 }
 
-core::BatchNormBackward from_element(core::BatchNormBackward args, Index first) {
-  for (const void** input : {&args.dy.first, &args.dy.second, &args.x, &args.y}) {
+core::BatchNormBackward from_piece(core::BatchNormBackward args, const Piece& piece) {
+  const Index first = piece.first_element;
+  for (const void** input : {&args.dy.first, &args.dy.second, &args.norm.x}) {
     *input = advanced<const float>(*input, first);
   }
-  args.dx = advanced<float>(args.dx, first);
+  args.mask = advanced<const std::uint8_t>(args.mask, first / MaskedStrip(piece.strip).parts);
+  args.norm.dx = advanced<float>(args.norm.dx, first);
   args.dresidual = advanced<float>(args.dresidual, first);
   return args;
 }
@@ -264,21 +299,22 @@ const ChannelSums& add_pieces(const Context& context, const core::BatchNormBackw
 void differentiate_piece(const Context& context, core::BatchNormBackward args, const Piece& piece) {
   const Strip& strip = piece.strip;
   const Index first = strip.channels.begin;
-  const float* inverse = args.inverse_deviation + piece.line;
-  const Normaliser normalise = make_normaliser(strip, args.mean + piece.line, inverse,
-                                               args.scale + first, args.shift + first);
+  const core::NormGradient& norm = args.norm;
+  const float* inverse = norm.inverse_deviation + piece.line;
+  const Normaliser normalise = make_normaliser(strip, norm.mean + piece.line, inverse,
+                                               norm.scale + first, norm.shift + first);
   const ChannelSums& sums = args.half == core::Half::second
                                 ? add_pieces(context, args, piece)
                                 : sum_gradients(context, args, strip, normalise);
   for (Index c = 0; args.half != core::Half::second && c < strip.width(); ++c) {
-    args.dshift[first + c] += static_cast<float>(sums.first[c]);
-    args.dscale[first + c] += static_cast<float>(sums.second[c] * inverse[c]);
+    norm.dshift[first + c] += static_cast<float>(sums.first[c]);
+    norm.dscale[first + c] += static_cast<float>(sums.second[c] * inverse[c]);
   }
   for (Index c = 0; args.half == core::Half::first && c < strip.width(); ++c) {
     table_line(args.shape, args.table, piece, args.shape.runs.rank)[c] = {
         static_cast<float>(sums.first[c]), static_cast<float>(sums.second[c])};
   }
-  if (args.dx == nullptr || args.half == core::Half::first) {
+  if (norm.dx == nullptr || args.half == core::Half::first) {
     return;
   }
   if (args.dresidual != nullptr) {
@@ -290,13 +326,22 @@ void differentiate_piece(const Context& context, core::BatchNormBackward args, c
   const Lanes<float> level = strip.spread([&](Index c) { return mean_of(sums.first[c]); });
   const Lanes<float> slope =
       strip.spread([&](Index c) { return mean_of(sums.second[c]) * inverse[c] * inverse[c]; });
-  const auto* x = static_cast<const float*>(args.x);
-  auto* dx = static_cast<float*>(args.dx);
-  with_gradient(args, normalise, [&](auto gradient) {
-    for_each_element(context, strip, [=, &normalise, &level, &slope](Index i, Index lane) {
-      const float centred = x[i] - normalise.mean[lane];
-      dx[i] = (gradient(i, lane) - level[lane] - centred * slope[lane]) * normalise.gain[lane];
-    });
+  const auto* x = static_cast<const float*>(norm.x);
+  auto* dx = static_cast<float*>(norm.dx);
+  with_gradient(args, strip, normalise, [&](const auto& visited, auto gradient) {
+    for_each_element(context, visited,
+                     [=, &normalise, &level, &slope](Index i, Index lane, auto... bit) {
+                       const float centred = x[i] - normalise.mean[lane];
+                       dx[i] = (gradient(i, lane, bit...) - level[lane] - centred * slope[lane]) *
+                               normalise.gain[lane];
+                     });
+  });
+}
+
+void differentiate(const Context& context, const core::BatchNormBackward& args) {
+  const core::Runs& runs = args.shape.runs;
+  for_each_norm_piece(args.shape, runs.held(runs.rank), [&](const Piece& piece) {
+    differentiate_piece(context, from_piece(args, piece), piece);
   });
 }
 
@@ -307,7 +352,7 @@ void run(const Context& context, const core::BatchNormForward& args) {
   if (args.half == core::Half::first) {
     clear_own_table(args.shape, args.table);
     for_each_norm_piece(args.shape, runs.held(runs.rank), [&](const Piece& piece) {
-      const Moments moments = moments_of(context, args, piece);
+      const Moments moments = moments_of(context, args, args.norm, piece);
       const auto count = static_cast<double>(piece.strip.positions);
       for (Index c = 0; c < piece.strip.width(); ++c) {
         table_line(args.shape, args.table, piece, runs.rank)[c] = {
@@ -316,25 +361,29 @@ void run(const Context& context, const core::BatchNormForward& args) {
     });
     return;
   }
-  for_each_norm_piece(args.shape, {0, runs.count()}, [&](const Piece& piece) {
-    const Moments moments = moments_of(context, args, piece);
-    if (args.mode == Mode::train) {
-      update_running(args, piece, moments);
-    }
-    if (piece.strip.positions > 0) {
-      normalise_piece(context, args, piece, moments);
-    }
-  });
+  for_each_norm_piece(args.shape, {0, runs.count()},
+                      [&](const Piece& piece) { normalise_piece(context, args, piece); });
 }
 
+// The gradient between two fused parts is kept in the dx that is then computed from it, in place.
 void run(const Context& context, const core::BatchNormBackward& args) {
   if (args.half == core::Half::first) {
     clear_own_table(args.shape, args.table);
   }
-  const core::Runs& runs = args.shape.runs;
-  for_each_norm_piece(args.shape, runs.held(runs.rank), [&](const Piece& piece) {
-    differentiate_piece(context, from_element(args, piece.first_element), piece);
-  });
+  core::BatchNormBackward part = args;
+  if (core::PoolShape pool = args.pool; pool.input.channels > 0) {
+    pool.input.rows = args.shape.runs.rows;
+    run(context, core::MaxPoolBackward{pool, args.dy, args.winners, args.norm.dx});
+    part.dy = {args.norm.dx};
+  } else if (args.shortcut.x != nullptr) {
+    part.dresidual = args.shortcut.dx;
+    differentiate(context, part);
+    part = {.shape = args.shape,
+            .dy = {args.shortcut.dx},
+            .norm = args.shortcut,
+            .frozen = args.frozen};
+  }
+  differentiate(context, part);
 }
 
 }  // namespace millrace::cpu

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "kernels/cpu/loops.hpp"
+
 namespace millrace::cpu {
 namespace {
 
@@ -39,6 +41,19 @@ void conv_weight_gradient(const Context& context, const core::ConvShape& shape, 
 }  // namespace
 
 void run(const Context& context, const core::Convolution& args) {
+  if (args.folding.height > 0) {
+    const Index count = args.shape.weight_elements();
+    const std::span<float> folded = context.scratch.last(count);
+    std::ranges::fill(folded, 0.0F);
+    run({context.team, context.scratch.first(context.scratch.size() - count)},
+        core::Convolution{args.shape, args.pass, args.first, args.second, folded.data()});
+    for (Index i = 0; i < count; ++i) {
+      if (const Index source = args.folding.source(i); source >= 0) {
+        static_cast<float*>(args.result)[source] += folded[i];
+      }
+    }
+    return;
+  }
   constexpr std::array kPasses{conv_forward, conv_input_gradient, conv_weight_gradient};
   kPasses[static_cast<std::size_t>(args.pass)](
       context, args.shape, static_cast<const float*>(args.first),

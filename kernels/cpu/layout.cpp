@@ -11,6 +11,18 @@ void convert_elements(const Context& context, const core::InputConversion& args)
   const auto* x = static_cast<const Element*>(args.x);
   auto* y = static_cast<float*>(args.y);
   const bool uniform = !args.per_channel || args.channels == 1;
+  if (const core::Folding folding = args.folding; folding.height > 0) {
+    parallel_for(context, args.positions, args.padded_channels, [=](Range range) {
+      for (Index i = range.begin * args.padded_channels; i < range.end * args.padded_channels;
+           ++i) {
+        const Index source = folding.source(i);
+        const Index entry = uniform ? 0 : i % folding.part_channels;
+        y[i] =
+            source < 0 ? 0 : static_cast<float>(x[source]) * args.scale[entry] + args.shift[entry];
+      }
+    });
+    return;
+  }
   if (uniform && args.padded_channels == args.channels) {
     parallel_for(context, args.positions * args.channels, 1, [=](Range range) {
 #pragma omp simd

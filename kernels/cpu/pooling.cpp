@@ -2,8 +2,7 @@
 
 #include <limits>
 
-#include "kernels/cpu/loops.hpp"
-#include "kernels/cpu/pack.hpp"
+#include "kernels/cpu/strip.hpp"
 
 namespace millrace::cpu {
 namespace {
@@ -123,9 +122,9 @@ void store_winners(std::uint8_t* winners, const Pack& taps) {
 }
 
 /// One window of one channel, or of a Pack of channels. `x` points at the first pixel's.
-template <typename Value>
+template <typename Value, typename Transform>
 void pool_largest(const core::PoolShape& shape, const Footprint& at, const float* x, float* y,
-                  std::uint8_t* winners) {
+                  std::uint8_t* winners, Transform transform) {
   const auto tap_at = [&](Index i, Index j) {
     return static_cast<float>(i * shape.window.width + j) - Value{};
   };
@@ -137,6 +136,7 @@ void pool_largest(const core::PoolShape& shape, const Footprint& at, const float
       Value value;
       std::memcpy(&value, x + (at.corner + (i * shape.input.width + j) * shape.input.channels),
                   sizeof(value));
+      value = transform(value);
       // NOLINTNEXTLINE(misc-redundant-expression): std::isnan takes no vectors.
       const auto wins = (value > best) | (value != value);
       winner = wins ? tap : winner;
@@ -171,9 +171,10 @@ void pool_mean(const core::PoolShape& shape, const Footprint& at, Index channel,
   }
 }
 
-}  // namespace
-
-void run(const Context& context, const core::MaxPoolForward& args) {
+/// Pools transform(a value or a Pack of them, its first channel within `channels`).
+template <typename Transform>
+void pool_channels(const Context& context, const core::MaxPoolForward& args, Range channels,
+                   Transform transform) {
   const core::PoolShape& shape = args.shape;
   const auto* x = static_cast<const float*>(args.x);
   auto* y = static_cast<float*>(args.y);
@@ -182,12 +183,13 @@ void run(const Context& context, const core::MaxPoolForward& args) {
     const auto winners_at = [&](Index c) {
       return winners == nullptr ? nullptr : winners + pixel + c;
     };
-    Index c = 0;
-    for (; c + kPackWidth <= shape.input.channels; c += kPackWidth) {
-      pool_largest<Pack>(shape, at, x + c, y + pixel + c, winners_at(c));
+    Index c = channels.begin;
+    const auto of_channel = [&](auto value) { return transform(value, c - channels.begin); };
+    for (; c + kPackWidth <= channels.end; c += kPackWidth) {
+      pool_largest<Pack>(shape, at, x + c, y + pixel + c, winners_at(c), of_channel);
     }
-    for (; c < shape.input.channels; ++c) {
-      pool_largest<float>(shape, at, x + c, y + pixel + c, winners_at(c));
+    for (; c < channels.end; ++c) {
+      pool_largest<float>(shape, at, x + c, y + pixel + c, winners_at(c), of_channel);
     }
   };
   for_each_window(context, shape, [=](Index pixel, const Footprint& at) {
@@ -202,6 +204,21 @@ void run(const Context& context, const core::MaxPoolForward& args) {
     } else {
       pool_pixel(pixel, at);
     }
+  });
+}
+
+}  // namespace
+
+void run(const Context& context, const core::MaxPoolForward& args) {
+  pool_channels(context, args, {0, args.shape.input.channels},
+                [](auto value, Index /*lane*/) { return value; });
+}
+
+void pool_normalised(const Context& context, const core::MaxPoolForward& args, Range channels,
+                     const Normaliser& normalise) {
+  pool_channels(context, args, channels, [&normalise](auto value, Index lane) {
+    value = normalise(value, lane);
+    return value < 0 ? decltype(value){} : value;
   });
 }
 

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "kernels/cpu/loops.hpp"
+#include "kernels/cpu/pack.hpp"
 
 namespace millrace::cpu {
 
@@ -51,6 +52,39 @@ struct Strip {
   }
 };
 
+/// Where an element's flag lies in a mask.
+struct MaskBit {
+  Index byte = 0;
+  int bit = 0;
+};
+
+/// A strip whose elements also have a flag each. A position's channels are cut into `parts`, which
+/// take one bit each of the same bytes, so that no loop has to move flags between vector lanes.
+struct MaskedStrip : Strip {
+  int parts = 1;
+
+  explicit MaskedStrip(const Strip& strip)
+      : Strip(strip), parts(stride % core::kMaskChannels == 0 ? 4 : 1) {}
+
+  /// Calls body(index in the tensor, lane, MaskBit). The first bit of a byte comes first.
+  template <typename Body>
+  void visit(Range range, Body body) const {
+    const Index bytes = width() / parts;
+    for (Index position = range.begin; position < range.end; ++position) {
+      const Index first = position * stride + channels.begin;
+      const Index first_byte = first / parts;
+      const Index first_lane = (position - range.begin) % fold * width();
+      for (int part = 0; part < parts; ++part) {
+#pragma omp simd
+        for (Index j = 0; j < bytes; ++j) {
+          body(first + part * bytes + j, first_lane + part * bytes + j,
+               MaskBit{first_byte + j, part});
+        }
+      }
+    }
+  }
+};
+
 template <typename Body>
 void for_each_strip(Index positions, Index channels, Body body) {
   constexpr Index kShortestLine = 256;
@@ -59,11 +93,31 @@ void for_each_strip(Index positions, Index channels, Body body) {
   });
 }
 
-template <typename Body>
-void for_each_element(const Context& context, const Strip& strip, Body body) {
+template <typename AnyStrip, typename Body>
+void for_each_element(const Context& context, const AnyStrip& strip, Body body) {
   parallel_for(context, strip.positions, strip.width(),
                [=](Range range) { strip.visit(range, body); });
 }
+
+/// The map from x to the normalised value, by lane. Both directions evaluate it here, so they agree
+/// on its sign.
+struct Normaliser {
+  Lanes<float> mean;
+  Lanes<float> gain;
+  Lanes<float> shift;
+
+  [[nodiscard]] float operator()(float x, Index lane) const {
+    return (x - mean[lane]) * gain[lane] + shift[lane];
+  }
+  /// For a Pack of lanes.
+  [[nodiscard]] Pack operator()(const Pack& x, Index lane) const {
+    return (x - load_pack(&mean[lane])) * load_pack(&gain[lane]) + load_pack(&shift[lane]);
+  }
+};
+
+/// Max pooling of some channels, of what a norm and a ReLU make of x.
+void pool_normalised(const Context& context, const core::MaxPoolForward& args, Range channels,
+                     const Normaliser& normalise);
 
 struct Pair {
   float first = 0;
@@ -77,8 +131,8 @@ struct ChannelSums {
 
 /// Sums in float over short blocks and in double across them, so that the error does not grow with
 /// the number of positions.
-template <typename Term>
-void sum_positions(Strip strip, Range range, Term term, ChannelSums& sums) {
+template <typename AnyStrip, typename Term>
+void sum_positions(AnyStrip strip, Range range, Term term, ChannelSums& sums) {
   constexpr Index kBlockLines = 32;
   const Index lanes = strip.lanes();
   std::fill_n(sums.first.begin(), lanes, 0.0);
@@ -89,8 +143,8 @@ void sum_positions(Strip strip, Range range, Term term, ChannelSums& sums) {
   for (Index begin = range.begin; begin < range.end; begin += block) {
     std::fill_n(first.begin(), lanes, 0.0F);
     std::fill_n(second.begin(), lanes, 0.0F);
-    strip.visit({begin, std::min(begin + block, range.end)}, [&](Index i, Index lane) {
-      const auto [a, b] = term(i, lane);
+    strip.visit({begin, std::min(begin + block, range.end)}, [&](Index i, Index lane, auto... bit) {
+      const auto [a, b] = term(i, lane, bit...);
       first[lane] += a;
       second[lane] += b;
     });
@@ -108,8 +162,8 @@ void sum_positions(Strip strip, Range range, Term term, ChannelSums& sums) {
 }
 
 /// Each channel's sums of the Pair term(index in the tensor, lane). The result lies in the scratch.
-template <typename Term>
-const ChannelSums& sum_channels(const Context& context, const Strip& strip, Term term) {
+template <typename AnyStrip, typename Term>
+const ChannelSums& sum_channels(const Context& context, const AnyStrip& strip, Term term) {
   static_assert(kMaxThreads * sizeof(ChannelSums) <= kMinimumScratchFloats * sizeof(float));
   auto* sums = reinterpret_cast<ChannelSums*>(context.scratch.data());
   const int parts = useful_threads(context, strip.positions, strip.width());

@@ -44,23 +44,6 @@ struct ReluGradient {
   }
 };
 
-/// Reads the part once, and reads and writes the total once.
-template <typename T>
-struct Accumulate {
-  const void* part;
-  float* total;
-
-  template <typename P>
-  __device__ Both<Pack<T, P::kWidth>, P> load(std::int64_t offset) const {
-    return {Pack<T, P::kWidth>::load(part, offset), P::load(total, offset)};
-  }
-
-  template <typename P>
-  __device__ void finish(std::int64_t offset, const Both<Pack<T, P::kWidth>, P>& loaded) const {
-    P::generate([&](int i) { return loaded.second[i] + loaded.first[i]; }).store(total, offset);
-  }
-};
-
 }  // namespace
 
 cudaError_t run(const Queue& queue, const core::Add& args) {
@@ -72,13 +55,6 @@ cudaError_t run(const Queue& queue, const core::Add& args) {
 cudaError_t run(const Queue& queue, const core::ReluBackward& args) {
   return with_wide_pack(queue, [&]<typename P>(P) {
     return launch_elementwise<P>(queue, args.count, ReluGradient{args.dy, args.y, args.dx});
-  });
-}
-
-cudaError_t accumulate(const Queue& queue, std::int64_t count, const void* part, float* total) {
-  return with_wide_pack(queue, [&]<typename P>(P) {
-    return launch_elementwise<Pack<float, 4>>(queue, count,
-                                              Accumulate<typename P::Element>{part, total});
   });
 }
 

@@ -52,13 +52,13 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <typename P>
 __global__ void __launch_bounds__(kBlockThreads)
     global_pool_forward_kernel(Columns columns, std::int64_t rows, const void* x, void* y) {
-  const ColumnThread<P> thread(columns, 0, 1);
+  const ColumnThread<P> thread(columns);
+  const core::Extent own = thread.within(columns.piece(0), 0);
   for (std::int64_t row = blockIdx.y; row < rows; row += gridDim.y) {
     Sum<float> sums[P::kWidth] = {};
-    thread.template walk<4>(
-        [&](std::int64_t at) {
-          return P::load(x, (row * columns.positions + at) * columns.channels + thread.channel);
-        },
+    batched<4>(
+        own.begin, own.end, thread.step(),
+        [&](std::int64_t at) { return P::load(x, thread.offset(row * columns.positions + at)); },
         [&](std::int64_t /*at*/, const P& pack) {
 #pragma unroll
           for (int i = 0; i < P::kWidth; ++i) {
@@ -71,7 +71,6 @@ __global__ void __launch_bounds__(kBlockThreads)
         return mean;
       }).store(y, row * columns.channels + columns.first + thread.owned_channel());
     }
-    __syncthreads();
   }
 }
 
@@ -79,17 +78,20 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <typename P>
 __global__ void __launch_bounds__(kBlockThreads)
     global_pool_backward_kernel(Columns columns, std::int64_t rows, core::Terms dy, void* dx) {
-  const ColumnThread<P> thread(columns, 0, 1);
+  __shared__ float shares[kMaxTileChannels];
+  const ColumnThread<P> thread(columns);
+  const core::Extent own = thread.within(columns.piece(0), 0);
   for (std::int64_t row = blockIdx.y; row < rows; row += gridDim.y) {
-    float shares[P::kWidth];
-    thread.share(shares, [&](int c) {
-      const std::int64_t offset = row * columns.channels + columns.first + c;
-      return TermPacks<ScalarOf<P>>::load(dy, offset).total(dy)[0] /
-             static_cast<float>(columns.positions);
-    });
-    const P pack = P::generate([&](int i) { return shares[i]; });
-    for (std::int64_t at = thread.first_position; at < thread.end_position; at += thread.step) {
-      pack.store(dx, (row * columns.positions + at) * columns.channels + thread.channel);
+    if (thread.owns_channel()) {
+      const std::int64_t offset = row * columns.channels + columns.first + thread.owned_channel();
+      shares[thread.owned_slot()] = TermPacks<ScalarOf<P>>::load(dy, offset).total(dy)[0] /
+                                    static_cast<float>(columns.positions);
+    }
+    __syncthreads();
+    for (std::int64_t at = own.begin; at < own.end; at += thread.step()) {
+      P::generate([&](int i) {
+        return shares[thread.slot(i)];
+      }).store(dx, thread.offset(row * columns.positions + at));
     }
     __syncthreads();
   }
@@ -104,9 +106,10 @@ template <typename P, typename Kernel, typename Source>
 cudaError_t launch_global_pool(const Queue& queue, Kernel kernel, const core::ImageShape& image,
                                Source source, void* destination) {
   const std::int64_t positions = image.height * image.width;
-  return for_each_span<P>(queue, {positions, image.channels}, [&](const Columns& columns) {
-    const std::int64_t most = divide_up(std::int64_t{4} * queue.multiprocessors, columns.tiles);
-    return launch(kernel, dim3(columns.tiles, share_out(image.rows, most, most)), kBlockThreads,
+  return for_each_span<P>(queue, {positions, image.channels}, [&](Columns columns) {
+    columns.slabs = 1;  // A block takes all the positions of a row.
+    const std::int64_t most = divide_up(std::int64_t{4} * queue.multiprocessors, columns.grid.x);
+    return launch(kernel, dim3(columns.grid.x, share_out(image.rows, most, most)), kBlockThreads,
                   queue.stream, columns, image.rows, source, destination);
   });
 }

@@ -1,10 +1,11 @@
-// The gradient of batch norm + residual + ReLU, with the mapping of columns.cuh. With g the sum of
-// dy's terms behind the ReLU's mask, and d = x - mean:
+// Batch norm's backward pass, as a Direction of batch_norm.cuh. With g the gradient behind the
+// pooling and the ReLU, and d = x - mean:
 //
 //   dresidual = g      dshift += sum(g)      dscale += sum(g d) * inverse_deviation
 //   dx = (g - mean(g) - d * mean(g d) * inverse_deviation^2) * scale * inverse_deviation
 //
-// One pass takes the sums, a small kernel finishes them, and a second pass writes dx.
+// The first half takes the sums and writes dresidual, and the second writes dx. A shortcut's norm
+// has the same g, so it only adds its own x and dx.
 
 #include "kernels/cuda/batch_norm.cuh"
 
@@ -30,175 +31,216 @@ struct alignas(8) GradientSums {
 };
 
 /// dx = (g - constant - d * slope) * gain.
-struct alignas(8) Correction {
+struct GradientChannel {
+  Normaliser normaliser;
   float constant;
   float slope;
 };
 
-/// What a pass reads at one position. Without kMany there is no y and no second term, so twice as
-/// many positions fit in the registers.
-template <typename P, bool kMany>
+/// What a pass reads at one position.
+template <typename P, Form kForm>
 struct BackwardOperands {
-  static constexpr int kBatch = kMany ? 2 : 4;
+  /// With fewer operands, more positions fit in the registers.
+  static constexpr int kBatch = kForm == Form::plain ? 4 : kForm == Form::pooled ? 1 : 2;
+  static constexpr int kWindows = kForm == Form::pooled ? 4 : 1;
 
-  TermPacks<P> dy;
-  P x;
-  P y;
+  P inputs[2];
+  Prize<P> prizes[kWindows];  ///< Without pooling, the one has only dy.
+  int entries[kWindows];      ///< The pixel's place in each window that holds it, or -1.
+  unsigned mask;
 
   static __device__ __forceinline__ BackwardOperands load(const core::BatchNormBackward& args,
-                                                          std::int64_t offset) {
-    return {TermPacks<P>::load({args.dy.first, kMany ? args.dy.second : nullptr}, offset),
-            P::load(args.x, offset), P::load_optional(kMany ? args.y : nullptr, offset)};
+                                                          const ColumnThread<P>& thread,
+                                                          std::int64_t at) {
+    BackwardOperands loaded{};
+    loaded.inputs[0] = P::load(args.norm.x, thread.offset(at));
+    if constexpr (kForm == Form::shortcut) {
+      loaded.inputs[1] = P::load(args.shortcut.x, thread.offset(at));
+    }
+    if constexpr (kForm == Form::pooled) {
+      loaded.load_windows(args, thread, pixel_at(args.pool.input, at));
+    } else if constexpr (kForm == Form::plain) {
+      loaded.prizes[0].dy.first = P::load(args.dy.first, thread.offset(at));
+    } else {
+      loaded.prizes[0].dy = TermPacks<P>::load(args.dy, thread.offset(at));
+      loaded.mask = args.mask != nullptr ? load_global(args.mask + thread.place_by_tile(at)) : 0;
+    }
+    return loaded;
+  }
+
+  __device__ __forceinline__ void load_windows(const core::BatchNormBackward& args,
+                                               const ColumnThread<P>& thread, const Pixel& pixel) {
+    const core::Window& window = args.pool.window;
+    const core::ImageShape output = args.pool.output();
+    const Interval lines = covering(pixel.y, window.height, window.stride_height, window.pad_height,
+                                    static_cast<int>(output.height));
+    const Interval columns = covering(pixel.x, window.width, window.stride_width, window.pad_width,
+                                      static_cast<int>(output.width));
+#pragma unroll
+    for (int k = 0; k < kWindows; ++k) {
+      const int y = lines.first + k / 2;
+      const int x = columns.first + k % 2;
+      entries[k] = -1;
+      if (y < lines.end && x < columns.end) {
+        prizes[k] =
+            Prize<P>::load(args.dy, args.winners,
+                           thread.offset((pixel.row * output.height + y) * output.width + x));
+        entries[k] = (pixel.y + window.pad_height - y * window.stride_height) * window.width +
+                     pixel.x + window.pad_width - x * window.stride_width;
+      }
+    }
+  }
+
+  /// The gradient of the ReLU's output.
+  __device__ __forceinline__ P upstream(core::Terms dy) const {
+    if constexpr (kForm != Form::pooled) {
+      return kForm == Form::plain ? prizes[0].dy.first : prizes[0].dy.total(dy);
+    }
+    float sums[P::kWidth] = {};
+#pragma unroll
+    for (int k = 0; k < kWindows; ++k) {
+      if (entries[k] >= 0) {
+        prizes[k].pay(dy, entries[k], sums);
+      }
+    }
+    return P::generate([&](int i) { return sums[i]; });
   }
 
   __device__ __forceinline__ void gradient(const core::BatchNormBackward& args,
-                                           const Normaliser (&normalisers)[P::kWidth],
+                                           const ColumnThread<P>& thread,
+                                           const GradientChannel* channels,
                                            float (&g)[P::kWidth]) const {
-    const P total = kMany ? dy.total(args.dy) : dy.first;
+    const bool saved = kForm == Form::shortcut || (kForm == Form::joined && args.mask != nullptr);
+    const P total = upstream(args.dy);
 #pragma unroll
     for (int i = 0; i < P::kWidth; ++i) {
-      const float output = kMany && args.y != nullptr ? y[i] : normalisers[i](x[i]);
-      g[i] = !args.relu || output > 0.0F ? total[i] : 0.0F;
+      const bool passes =
+          saved ? (mask >> i & 1U) != 0 : channels[thread.slot(i)].normaliser(inputs[0][i]) > 0.0F;
+      g[i] = !args.relu || passes ? total[i] : 0.0F;
     }
   }
 };
 
-__device__ Normaliser backward_normaliser(const core::BatchNormBackward& args,
-                                          const Columns& columns, int c) {
-  const std::int64_t entry = columns.entry(blockIdx.z, c);
-  return {load_global(args.mean + entry),
-          load_global(args.scale + columns.first + c) * load_global(args.inverse_deviation + entry),
-          load_global(args.shift + columns.first + c)};
-}
+template <typename P, Form kForm>
+struct NormBackward {
+  static constexpr int kNorms = kForm == Form::shortcut ? 2 : 1;
+  static constexpr bool kBooksOtherRanks = false;
+  using Value = GradientSums;
+  using Channel = GradientChannel;
+  using Channels = Channel[kNorms][kMaxTileChannels];
+  using Thread = ColumnThread<P>;
 
-/// Reads dy's terms, x and y once, and writes dresidual once.
-template <typename P, bool kMany>
-__global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
-    batch_norm_sums_kernel(Columns columns, core::BatchNormBackward args, GradientSums* partials) {
-  using Operands = BackwardOperands<P, kMany>;
-  const ColumnThread<P> thread(columns);
-  Normaliser normalisers[P::kWidth];
-  thread.share(normalisers, [&](int c) { return backward_normaliser(args, columns, c); });
-  const auto offset = [&](std::int64_t at) { return at * columns.channels + thread.channel; };
-  GradientSums sums[P::kWidth] = {};
-  thread.template walk<Operands::kBatch>(
-      [&](std::int64_t at) { return Operands::load(args, offset(at)); },
-      [&](std::int64_t at, const Operands& operands) {
-        float g[P::kWidth];
-        operands.gradient(args, normalisers, g);
-#pragma unroll
-        for (int i = 0; i < P::kWidth; ++i) {
-          sums[i].plain += g[i];
-          sums[i].weighted = fmaf(g[i], operands.x[i] - normalisers[i].mean, sums[i].weighted);
-        }
-        if (args.dresidual != nullptr) {
-          P::generate([&](int i) { return g[i]; }).store(args.dresidual, offset(at));
-        }
-      });
-  thread.store_partials(sums, partials);
-}
-
-struct FinishGradientSums {
   core::BatchNormBackward args;
-  Correction* corrections;  ///< [piece][channel of the span].
 
-  __device__ void operator()(const Columns& columns, unsigned piece, int c,
-                             const GradientSums& total) const {
-    const std::int64_t channel = columns.first + c;
-    const std::int64_t entry = columns.entry(piece, c);
-    const float dscale = total.weighted * load_global(args.inverse_deviation + entry);
-    store_global(args.dscale + channel, load_global(args.dscale + channel) + dscale);
-    store_global(args.dshift + channel, load_global(args.dshift + channel) + total.plain);
+  __device__ const core::NormGradient& norm(int index) const {
+    return index == 0 ? args.norm : args.shortcut;
+  }
+
+  __device__ void start(const Thread& thread, int index, Channel& channel) const {
+    const core::NormGradient& own = norm(index);
+    const std::int64_t c = thread.columns.first + thread.owned_channel();
+    const std::int64_t entry = thread.columns.entry(blockIdx.z, thread.owned_channel());
+    channel = {{load_global(own.mean + entry),
+                load_global(own.scale + c) * load_global(own.inverse_deviation + entry),
+                load_global(own.shift + c)}};
+  }
+
+  __device__ void sum(const Thread& thread, const Channels& channels, Value* partials) const {
+    using Operands = BackwardOperands<P, kForm>;
+    thread.for_each_slab([&](unsigned slab, core::Extent own) {
+      GradientSums sums[kNorms][P::kWidth] = {};
+      batched<Operands::kBatch>(
+          own.begin, own.end, thread.step(),
+          [&](std::int64_t at) { return Operands::load(args, thread, at); },
+          [&](std::int64_t at, const Operands& operands) {
+            float g[P::kWidth];
+            operands.gradient(args, thread, channels[0], g);
+#pragma unroll
+            for (int k = 0; k < kNorms * P::kWidth; ++k) {
+              const int index = k / P::kWidth;
+              const int i = k % P::kWidth;
+              const float mean = channels[index][thread.slot(i)].normaliser.mean;
+              GradientSums& to = sums[index][i];
+              to.plain = index == 0 ? to.plain + g[i] : sums[0][i].plain;
+              to.weighted = fmaf(g[i], operands.inputs[index][i] - mean, to.weighted);
+            }
+            if (kForm == Form::joined && args.dresidual != nullptr) {
+              P::generate([&](int i) { return g[i]; }).store(args.dresidual, thread.offset(at));
+            }
+          });
+#pragma unroll
+      for (int index = 0; index < kNorms; ++index) {
+        thread.store_partials(sums[index], slab, partials + index * kMaxPartials);
+      }
+    });
+  }
+
+  __device__ void settle(const Thread& thread, int index, const Settlement& whose,
+                         const GradientSums& total, Channel& channel) const {
+    const core::NormGradient& own = norm(index);
+    const std::int64_t c = thread.columns.first + thread.owned_channel();
+    const std::int64_t entry =
+        thread.columns.entry(static_cast<unsigned>(whose.piece), thread.owned_channel());
+    const float inverse = load_global(own.inverse_deviation + entry);
+    if (whose.books && args.half != core::Half::second) {
+      store_global(own.dscale + c, fmaf(total.weighted, inverse, load_global(own.dscale + c)));
+      store_global(own.dshift + c, load_global(own.dshift + c) + total.plain);
+    }
     if (args.half == core::Half::first) {
       publish(args.shape, args.table, entry, {total.plain, total.weighted});
-    } else {
-      settle(columns, runs_of(args.shape, columns).begin + piece, c, total);
+    } else if (whose.piece == blockIdx.z && !args.frozen) {
+      const auto count =
+          static_cast<float>(args.shape.runs.run(whose.run).size() * args.shape.positions);
+      channel.constant = total.plain / count;
+      channel.slope = total.weighted * inverse * inverse / count;
     }
   }
 
-  /// Takes the sums of a whole run.
-  __device__ void settle(const Columns& columns, std::int64_t run, int c,
-                         const GradientSums& total) const {
-    const auto piece = static_cast<unsigned>(run - runs_of(args.shape, columns).begin);
-    const auto count = static_cast<float>(args.shape.runs.run(run).size() * args.shape.positions);
-    const float inverse = load_global(args.inverse_deviation + columns.entry(piece, c));
-    store_global(corrections + piece * columns.count + c,
-                 args.frozen
-                     ? Correction{}
-                     : Correction{total.plain / count, total.weighted * inverse * inverse / count});
+  __device__ void apply(const Thread& thread, const Channels& channels) const {
+    if (kForm == Form::joined && args.dresidual != nullptr) {
+      // That is g itself, so one read replaces those of the terms and the mask.
+      write_gradients<Form::plain>({.dy = {args.dresidual}, .norm = args.norm}, thread, channels);
+    } else {
+      write_gradients<kForm>(args, thread, channels);
+    }
+  }
+
+  template <Form kSource>
+  __device__ __forceinline__ void write_gradients(const core::BatchNormBackward& source,
+                                                  const Thread& thread,
+                                                  const Channels& channels) const {
+    using Operands = BackwardOperands<P, kSource>;
+    thread.template walk_back<Operands::kBatch>(
+        thread.columns.piece(blockIdx.z),
+        [&](std::int64_t at) { return Operands::load(source, thread, at); },
+        [&](std::int64_t at, const Operands& operands) {
+          float g[P::kWidth];
+          operands.gradient(source, thread, channels[0], g);
+#pragma unroll
+          for (int index = 0; index < kNorms; ++index) {
+            const P dx = P::generate([&](int i) {
+              const Channel& channel = channels[index][thread.slot(i)];
+              const float distance = operands.inputs[index][i] - channel.normaliser.mean;
+              return fmaf(-distance, channel.slope, g[i] - channel.constant) *
+                     channel.normaliser.gain;
+            });
+            dx.store(norm(index).dx, thread.offset(at));
+          }
+        });
   }
 };
-
-/// Reads dy's terms, x and y once, and writes dx once.
-template <typename P, bool kMany>
-__global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
-    batch_norm_input_gradient_kernel(Columns columns, core::BatchNormBackward args,
-                                     const Correction* all_corrections) {
-  using Operands = BackwardOperands<P, kMany>;
-  const ColumnThread<P> thread(columns);
-  Normaliser normalisers[P::kWidth];
-  thread.share(normalisers, [&](int c) { return backward_normaliser(args, columns, c); });
-  Correction corrections[P::kWidth];
-  thread.share(corrections, [&](int c) {
-    return load_global(all_corrections + blockIdx.z * columns.count + c);
-  });
-  thread.template walk<Operands::kBatch>(
-      [&](std::int64_t at) { return Operands::load(args, reversed_offset(columns, thread, at)); },
-      [&](std::int64_t at, const Operands& operands) {
-        float g[P::kWidth];
-        operands.gradient(args, normalisers, g);
-        const P dx = P::generate([&](int i) {
-          const float distance = operands.x[i] - normalisers[i].mean;
-          return fmaf(-distance, corrections[i].slope, g[i] - corrections[i].constant) *
-                 normalisers[i].gain;
-        });
-        dx.store(args.dx, reversed_offset(columns, thread, at));
-      });
-}
-
-bool has_many_operands(const core::BatchNormBackward& args) {
-  return args.dy.second != nullptr || args.y != nullptr;
-}
-
-template <typename P>
-cudaError_t differentiate_span(const Queue& queue, const Columns& columns,
-                               core::BatchNormBackward args) {
-  static_assert(kMaxSpanChannels * sizeof(Correction) <= kScratchBytes / 2);
-  auto* corrections = reinterpret_cast<Correction*>(queue.scratch + kScratchBytes / 2);
-  const FinishGradientSums finish{args, corrections};
-  cudaError_t status =
-      args.half == core::Half::second
-          ? merge_pieces<GradientSums>(queue, columns, runs_of(args.shape, columns), finish)
-          : launch(has_many_operands(args) ? batch_norm_sums_kernel<P, true>
-                                           : batch_norm_sums_kernel<P, false>,
-                   columns.grid(), kBlockThreads, queue.stream, columns, args,
-                   partials_in<GradientSums>(queue));
-  if (status == cudaSuccess && args.half != core::Half::second) {
-    status = finish_columns<GradientSums>(queue, columns, finish);
-  }
-  if (status != cudaSuccess || args.dx == nullptr || args.half == core::Half::first) {
-    return status;
-  }
-  if (args.dresidual != nullptr) {
-    // That is g itself, so one read replaces those of the terms and the mask.
-    args.dy = {args.dresidual, nullptr};
-    args.y = nullptr;
-    args.relu = false;
-  }
-  return launch(has_many_operands(args) ? batch_norm_input_gradient_kernel<P, true>
-                                        : batch_norm_input_gradient_kernel<P, false>,
-                columns.grid(), kBlockThreads, queue.stream, columns, args,
-                static_cast<const Correction*>(corrections));
-}
 
 }  // namespace
 
 cudaError_t run(const Queue& queue, const core::BatchNormBackward& args) {
-  return with_pack(queue, args.shape.channels, [&]<typename P>(P) {
-    return for_each_span<P>(queue, args.shape, [&](const Columns& columns) {
-      return differentiate_span<P>(queue, columns, args);
-    });
-  });
+  const bool joined = args.dy.second != nullptr || problem_of(args).residual;
+  const Form form = args.pool.input.channels > 0 ? Form::pooled
+                    : args.shortcut.x != nullptr ? Form::shortcut
+                    : joined                     ? Form::joined
+                                                 : Form::plain;
+  const bool applies = args.half != core::Half::first && args.norm.dx != nullptr;
+  return launch_form<NormBackward>(queue, form, {args.half != core::Half::second, true, applies},
+                                   args);
 }
 
 }  // namespace millrace::cuda::kernels

@@ -1,5 +1,5 @@
-// Batch norm + residual + ReLU, with the mapping of columns.cuh: a pass for the statistics, a small
-// kernel that finishes them, and a pass that applies them. Evaluation needs only the last.
+// Batch norm's forward pass, as a Direction of batch_norm.cuh. The first half reads x for the
+// statistics. The second reads x and the residual, and writes y. Evaluation needs only the second.
 
 #include "kernels/cuda/batch_norm.cuh"
 #include "kernels/cuda/elementwise.cuh"
@@ -21,8 +21,8 @@ struct Moments {
     if (other.count > 0.0F) {
       const float share = other.count / (count + other.count);
       const float distance = other.mean - mean;
-      squares += other.squares + distance * (distance * (count * share));
-      mean += distance * share;
+      squares += fmaf(distance, distance * (count * share), other.squares);
+      mean = fmaf(distance, share, mean);
       count += other.count;
     }
   }
@@ -33,170 +33,217 @@ struct Moments {
   }
 };
 
-template <typename Scalar>
-__device__ float first_value(const Columns& columns, const void* x, unsigned piece, int c) {
-  return Scalar::load(x, columns.piece(piece).begin * columns.channels + columns.first + c)[0];
-}
+template <typename P, Form kForm>
+struct NormForward {
+  static constexpr int kNorms = kForm == Form::shortcut ? 2 : 1;
+  static constexpr bool kBooksOtherRanks = true;
+  using Value = Moments;
+  using Channel = Normaliser;
+  using Channels = Channel[kNorms][kMaxTileChannels];
+  using Thread = ColumnThread<P>;
 
-/// Reads x once. A thread sums the distances of its values from its own first one, so an outlier
-/// that comes first harms only that thread's share.
-template <typename P>
-__global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
-    batch_norm_statistics_kernel(Columns columns, const void* x, Moments* partials) {
-  ColumnThread<P> thread(columns);
-  const auto load = [&](std::int64_t at) {
-    return P::load(x, at * columns.channels + thread.channel);
-  };
-  const bool busy = thread.first_position < thread.end_position;
-  const P own_first = busy ? load(thread.first_position) : P{};
-  thread.first_position += thread.step;
-
-  unsigned count = 1;
-  float sums[P::kWidth] = {};
-  float squares[P::kWidth] = {};
-  thread.template walk<8>(load, [&](std::int64_t /*at*/, const P& pack) {
-    ++count;
-#pragma unroll
-    for (int i = 0; i < P::kWidth; ++i) {
-      const float distance = pack[i] - own_first[i];
-      sums[i] += distance;
-      squares[i] = fmaf(distance, distance, squares[i]);
-    }
-  });
-
-  float channel_first[P::kWidth];
-  thread.share(channel_first,
-               [&](int c) { return first_value<ScalarOf<P>>(columns, x, blockIdx.z, c); });
-  Moments moments[P::kWidth] = {};
-  if (busy) {
-#pragma unroll
-    for (int i = 0; i < P::kWidth; ++i) {
-      const float mean = sums[i] / static_cast<float>(count);
-      moments[i] = {static_cast<float>(count), own_first[i] - channel_first[i] + mean,
-                    rectify(fmaf(-mean, sums[i], squares[i]))};
-    }
-  }
-  thread.store_partials(moments, partials);
-}
-
-template <typename Scalar>
-struct FinishStatistics {
   core::BatchNormForward args;
-  float fading;
+  Both<float, float> fading;  ///< Of the norm, and of the shortcut.
 
-  __device__ void operator()(const Columns& columns, unsigned piece, int c, Moments total) const {
-    total.mean += first_value<Scalar>(columns, args.x, piece, c);
-    if (args.half == core::Half::first) {
-      publish(args.shape, args.table, columns.entry(piece, c), {total.mean, total.squares});
-    } else {
-      settle(columns, runs_of(args.shape, columns).begin + piece, c, total);
+  __device__ const core::Norm& norm(int index) const {
+    return index == 0 ? args.norm : args.shortcut;
+  }
+
+  __device__ float first_value(const Thread& thread, int index, std::int64_t piece) const {
+    const Columns& columns = thread.columns;
+    const std::int64_t position = columns.piece(static_cast<unsigned>(piece)).begin;
+    return ScalarOf<P>::load(
+        norm(index).x, position * columns.channels + columns.first + thread.owned_channel())[0];
+  }
+
+  /// Makes a channel's Normaliser, and saves its statistics if asked.
+  __device__ Normaliser conclude(const Thread& thread, int index, float mean, float variance,
+                                 bool saves) const {
+    const core::Norm& own = norm(index);
+    const std::int64_t channel = thread.columns.first + thread.owned_channel();
+    const float inverse = 1.0F / sqrtf(variance + own.epsilon);
+    if (saves) {
+      const std::int64_t entry = thread.columns.entry(blockIdx.z, thread.owned_channel());
+      store_global(own.mean + entry, mean);
+      store_global(own.inverse_deviation + entry, inverse);
     }
+    return {mean, load_global(own.scale + channel) * inverse, load_global(own.shift + channel)};
   }
 
-  /// Takes the moments of a whole run.
-  __device__ void settle(const Columns& columns, std::int64_t run, int c,
-                         const Moments& total) const {
-    const auto count = static_cast<float>(args.shape.runs.run(run).size() * args.shape.positions);
-    if (const core::Extent own = runs_of(args.shape, columns); run >= own.begin && run < own.end) {
-      const std::int64_t entry = columns.entry(static_cast<unsigned>(run - own.begin), c);
-      store_global(args.mean + entry, total.mean);
-      store_global(args.inverse_deviation + entry,
-                   1.0F / sqrtf(total.squares / count + args.epsilon));
-    }
-    if (args.mode == Mode::train) {
-      blend(args.running_mean + columns.first + c, run, total.mean);
-      blend(args.running_variance + columns.first + c, run,
-            total.squares / fmaxf(count - 1.0F, 1.0F));
-    }
+  /// Until the statistics are known, `mean` holds the channel's first value.
+  __device__ void start(const Thread& thread, int index, Channel& channel) const {
+    const core::Norm& own = norm(index);
+    const std::int64_t c = thread.columns.first + thread.owned_channel();
+    channel = args.mode != Mode::evaluate
+                  ? Normaliser{first_value(thread, index, blockIdx.z)}
+                  : conclude(thread, index, load_global(own.running_mean + c),
+                             load_global(own.running_variance + c),
+                             own.mean != nullptr && blockIdx.y == 0);
   }
 
-  __device__ void blend(float* running, std::int64_t run, float value) const {
-    const core::Runs& runs = args.shape.runs;
-    const float before = run == 0 && runs.starts_from_zero ? 0.0F : load_global(running);
-    const float after = fmaf(args.momentum, value, (1.0F - args.momentum) * before);
-    store_global(running, run + 1 == runs.count() ? fading * after : after);
-  }
-};
-
-__device__ Normaliser forward_normaliser(const core::BatchNormForward& args, const Columns& columns,
-                                         int c) {
-  const std::int64_t channel = columns.first + c;
-  const std::int64_t entry = columns.entry(blockIdx.z, c);
-  const bool running = args.mode == Mode::evaluate;
-  const float mean = load_global(running ? args.running_mean + channel : args.mean + entry);
-  const float inverse_deviation =
-      running ? 1.0F / sqrtf(load_global(args.running_variance + channel) + args.epsilon)
-              : load_global(args.inverse_deviation + entry);
-  if (running && args.mean != nullptr && blockIdx.y == 0) {
-    store_global(args.mean + entry, mean);
-    store_global(args.inverse_deviation + entry, inverse_deviation);
-  }
-  return {mean, load_global(args.scale + channel) * inverse_deviation,
-          load_global(args.shift + channel)};
-}
-
-/// Reads x and the residual once, and writes y once.
-template <typename P, bool kResidual>
-__global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
-    batch_norm_apply_kernel(Columns columns, core::BatchNormForward args) {
-  const ColumnThread<P> thread(columns);
-  Normaliser normalisers[P::kWidth];
-  thread.share(normalisers, [&](int c) { return forward_normaliser(args, columns, c); });
-  thread.template walk<(kResidual ? 4 : 8)>(
-      [&](std::int64_t at) {
-        const std::int64_t offset = reversed_offset(columns, thread, at);
-        return Both<P, P>{P::load(args.x, offset),
-                          kResidual ? P::load(args.residual, offset) : P{}};
-      },
-      [&](std::int64_t at, const Both<P, P>& loaded) {
-        const P y = P::generate([&](int i) {
-          const float normal = normalisers[i](loaded.first[i]);
-          const float value = kResidual ? normal + loaded.second[i] : normal;
-          return args.relu ? rectify(value) : value;
-        });
-        y.store(args.y, reversed_offset(columns, thread, at));
+  /// A thread sums the distances of its values from its own first one, so an outlier that comes
+  /// first harms only that thread's share.
+  __device__ void sum(const Thread& thread, const Channels& channels, Moments* partials) const {
+#pragma unroll 1
+    for (int index = 0; index < kNorms; ++index) {
+      const void* x = index == 0 ? args.norm.x : args.shortcut.x;
+      const auto load = [&](std::int64_t at) { return P::load(x, thread.offset(at)); };
+      thread.for_each_slab([&](unsigned slab, core::Extent own) {
+        const P first = own.size() > 0 ? load(own.begin) : P{};
+        unsigned count = 1;
+        float sums[P::kWidth] = {};
+        float squares[P::kWidth] = {};
+        batched<8>(own.begin + thread.step(), own.end, thread.step(), load,
+                   [&](std::int64_t /*at*/, const P& pack) {
+                     ++count;
+#pragma unroll
+                     for (int i = 0; i < P::kWidth; ++i) {
+                       const float distance = pack[i] - first[i];
+                       sums[i] += distance;
+                       squares[i] = fmaf(distance, distance, squares[i]);
+                     }
+                   });
+        Moments moments[P::kWidth] = {};
+        if (own.size() > 0) {
+#pragma unroll
+          for (int i = 0; i < P::kWidth; ++i) {
+            const float mean = sums[i] / static_cast<float>(count);
+            moments[i] = {static_cast<float>(count),
+                          first[i] - channels[index][thread.slot(i)].mean + mean,
+                          rectify(fmaf(-mean, sums[i], squares[i]))};
+          }
+        }
+        thread.store_partials(moments, slab, partials + index * kMaxPartials);
       });
-}
-
-template <typename P>
-cudaError_t take_statistics(const Queue& queue, const Columns& columns,
-                            const core::BatchNormForward& args) {
-  const FinishStatistics<ScalarOf<P>> finish{args, args.fading()};
-  if (args.half == core::Half::second) {
-    // The first and the last launch also blend in the runs of the other ranks.
-    const core::Extent own = runs_of(args.shape, columns);
-    const bool last = columns.first_piece + columns.pieces == args.shape.pieces();
-    return merge_pieces<Moments>(
-        queue, columns,
-        {columns.first_piece == 0 ? 0 : own.begin, last ? args.shape.runs.count() : own.end},
-        finish);
+    }
   }
-  const cudaError_t status = launch(batch_norm_statistics_kernel<P>, columns.grid(), kBlockThreads,
-                                    queue.stream, columns, args.x, partials_in<Moments>(queue));
-  return status != cudaSuccess ? status : finish_columns<Moments>(queue, columns, finish);
-}
 
-template <typename P>
-cudaError_t normalise_span(const Queue& queue, const Columns& columns,
-                           const core::BatchNormForward& args) {
-  const cudaError_t status =
-      args.mode == Mode::evaluate ? cudaSuccess : take_statistics<P>(queue, columns, args);
-  if (status != cudaSuccess || args.half == core::Half::first) {
-    return status;
+  __device__ void settle(const Thread& thread, int index, const Settlement& whose, Moments total,
+                         Channel& channel) const {
+    const core::Runs& runs = args.shape.runs;
+    if (args.half != core::Half::second) {
+      total.mean += first_value(thread, index, whose.piece);
+    }
+    if (args.half == core::Half::first) {
+      publish(args.shape, args.table,
+              thread.columns.entry(static_cast<unsigned>(whose.piece), thread.owned_channel()),
+              {total.mean, total.squares});
+      return;
+    }
+    const auto count = static_cast<float>(runs.run(whose.run).size() * args.shape.positions);
+    if (whose.piece == blockIdx.z) {
+      channel = conclude(thread, index, total.mean, total.squares / count, blockIdx.y == 0);
+    }
+    if (whose.books && args.mode == Mode::train) {
+      const core::Norm& own = norm(index);
+      const float last = index == 0 ? fading.first : fading.second;
+      const auto blend = [&](float* running, float value) {
+        running += thread.columns.first + thread.owned_channel();
+        const float before = whose.run == 0 && runs.starts_from_zero ? 0.0F : load_global(running);
+        const float after = fmaf(own.momentum, value, (1.0F - own.momentum) * before);
+        store_global(running, whose.run + 1 == runs.count() ? last * after : after);
+      };
+      blend(own.running_mean, total.mean);
+      blend(own.running_variance, total.squares / fmaxf(count - 1.0F, 1.0F));
+    }
   }
-  return launch(args.residual != nullptr ? batch_norm_apply_kernel<P, true>
-                                         : batch_norm_apply_kernel<P, false>,
-                columns.grid(), kBlockThreads, queue.stream, columns, args);
-}
+
+  __device__ __forceinline__ P result(const Thread& thread, const Channels& channels, const P& x,
+                                      P residual) const {
+    if constexpr (kForm == Form::shortcut) {
+      residual = P::generate([&](int i) { return channels[1][thread.slot(i)](residual[i]); });
+    }
+    return P::generate([&](int i) {
+      const float normal = channels[0][thread.slot(i)](x[i]);
+      const float value = kJoins ? normal + residual[i] : normal;
+      return args.relu ? rectify(value) : value;
+    });
+  }
+
+  __device__ void apply(const Thread& thread, const Channels& channels) const {
+    if constexpr (kForm == Form::pooled) {
+      pool(thread, channels);
+    } else {
+      const void* second = kForm == Form::shortcut ? args.shortcut.x : args.residual;
+      thread.template walk_back<(kJoins ? 4 : 8)>(
+          thread.columns.piece(blockIdx.z),
+          [&](std::int64_t at) {
+            return Both<P, P>{P::load(args.norm.x, thread.offset(at)),
+                              kJoins ? P::load(second, thread.offset(at)) : P{}};
+          },
+          [&](std::int64_t at, const Both<P, P>& loaded) {
+            const P y = result(thread, channels, loaded.first, loaded.second);
+            y.store(args.y, thread.offset(at));
+            if (kJoins && args.mask != nullptr) {
+              unsigned bits = 0;
+#pragma unroll
+              for (int i = 0; i < P::kWidth; ++i) {
+                bits |= y[i] > 0.0F ? 1U << i : 0U;
+              }
+              store_global(args.mask + thread.place_by_tile(at), static_cast<std::uint8_t>(bits));
+            }
+          });
+    }
+  }
+
+  /// Walks over the positions of y, and loads each one's whole window at once.
+  __device__ void pool(const Thread& thread, const Channels& channels) const {
+    struct Loaded {
+      P packs[9];
+      unsigned real;  ///< A bit for each of them.
+    };
+    const core::Window& window = args.pool.window;
+    const core::ImageShape& input = args.pool.input;
+    const core::ImageShape output = args.pool.output();
+    const core::Extent piece = thread.columns.piece(blockIdx.z);
+    thread.template walk_back<1>(
+        {piece.begin / args.shape.positions * output.pixels(),
+         piece.end / args.shape.positions * output.pixels()},
+        [&](std::int64_t at) {
+          const Pixel pixel = pixel_at(output, at);
+          Loaded loaded{};
+#pragma unroll
+          for (int tap = 0; tap < 9; ++tap) {
+            const int y = pixel.y * window.stride_height - window.pad_height + tap / 3;
+            const int x = pixel.x * window.stride_width - window.pad_width + tap % 3;
+            if (tap / 3 < window.height && tap % 3 < window.width && y >= 0 && y < input.height &&
+                x >= 0 && x < input.width) {
+              loaded.packs[tap] = P::load(
+                  args.norm.x, thread.offset((pixel.row * input.height + y) * input.width + x));
+              loaded.real |= 1U << tap;
+            }
+          }
+          return loaded;
+        },
+        [&](std::int64_t at, const Loaded& loaded) {
+          WindowMaximum<P> largest;
+#pragma unroll
+          for (int tap = 0; tap < 9; ++tap) {
+            if ((loaded.real >> tap & 1U) != 0) {
+              largest.offer(tap / 3 * window.width + tap % 3,
+                            result(thread, channels, loaded.packs[tap], {}));
+            }
+          }
+          largest.store(args.y, args.winners, thread.offset(at));
+        });
+  }
+
+  static constexpr bool kJoins = kForm == Form::joined || kForm == Form::shortcut;
+};
 
 }  // namespace
 
 cudaError_t run(const Queue& queue, const core::BatchNormForward& args) {
-  return with_pack(queue, args.shape.channels, [&]<typename P>(P) {
-    return for_each_span<P>(queue, args.shape, [&](const Columns& columns) {
-      return normalise_span<P>(queue, columns, args);
-    });
-  });
+  const Form form = args.pool.input.channels > 0 ? Form::pooled
+                    : args.shortcut.x != nullptr ? Form::shortcut
+                    : args.residual != nullptr   ? Form::joined
+                                                 : Form::plain;
+  const bool measures = args.mode != Mode::evaluate;
+  const core::Runs& runs = args.shape.runs;
+  return launch_form<NormForward>(
+      queue, form,
+      {measures && args.half != core::Half::second, measures, args.half != core::Half::first}, args,
+      Both<float, float>{args.norm.fading(runs), args.shortcut.fading(runs)});
 }
 
 }  // namespace millrace::cuda::kernels

@@ -10,49 +10,55 @@ template <typename P>
 __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
     add_bias_kernel(Columns columns, const float* bias, void* y) {
   const ColumnThread<P> thread(columns);
-  float biases[P::kWidth];
-  thread.share(biases, [&](int c) { return load_global(bias + columns.first + c); });
-  const auto offset = [&](std::int64_t at) { return at * columns.channels + thread.channel; };
-  thread.template walk<8>(
-      [&](std::int64_t at) { return P::load(y, offset(at)); },
+  float biases[P::kWidth] = {};
+#pragma unroll
+  for (int i = 0; i < P::kWidth; ++i) {
+    if (thread.channel < columns.first + columns.count) {
+      biases[i] = load_global(bias + thread.channel + i);
+    }
+  }
+  thread.template walk_back<8>(
+      columns.piece(0), [&](std::int64_t at) { return P::load(y, thread.offset(at)); },
       [&](std::int64_t at, const P& pack) {
-        P::generate([&](int i) { return pack[i] + biases[i]; }).store(y, offset(at));
+        P::generate([&](int i) { return pack[i] + biases[i]; }).store(y, thread.offset(at));
       });
 }
 
-/// Reads dy once.
+/// Reads dy once, if it is given, for the partial sums. Adds those to dbias, if that is given.
 template <typename P>
 __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
-    bias_gradient_kernel(Columns columns, const void* dy, Sum<float>* partials) {
+    bias_gradient_kernel(Columns columns, const void* dy, Sum<float>* partials, float* dbias) {
   const ColumnThread<P> thread(columns);
-  Sum<float> sums[P::kWidth] = {};
-  thread.template walk<8>(
-      [&](std::int64_t at) { return P::load(dy, at * columns.channels + thread.channel); },
-      [&](std::int64_t /*at*/, const P& pack) {
+  if (dy != nullptr) {
+    thread.for_each_slab([&](unsigned slab, core::Extent own) {
+      Sum<float> sums[P::kWidth] = {};
+      batched<8>(
+          own.begin, own.end, thread.step(),
+          [&](std::int64_t at) { return P::load(dy, thread.offset(at)); },
+          [&](std::int64_t /*at*/, const P& pack) {
 #pragma unroll
-        for (int i = 0; i < P::kWidth; ++i) {
-          sums[i].value += pack[i];
-        }
-      });
-  thread.store_partials(sums, partials);
-}
-
-struct AddToBiasGradient {
-  float* dbias;
-
-  __device__ void operator()(const Columns& columns, unsigned /*piece*/, int c,
-                             const Sum<float>& total) const {
-    float* entry = dbias + columns.first + c;
-    store_global(entry, load_global(entry) + total.value);
+            for (int i = 0; i < P::kWidth; ++i) {
+              sums[i].value += pack[i];
+            }
+          });
+      thread.store_partials(sums, slab, partials);
+    });
   }
-};
+  if (dbias != nullptr) {
+    const Sum<float> total = thread.merge_partials(0, partials);
+    if (thread.owns_channel()) {
+      float* entry = dbias + columns.first + thread.owned_channel();
+      store_global(entry, load_global(entry) + total.value);
+    }
+  }
+}
 
 }  // namespace
 
 cudaError_t run(const Queue& queue, const core::AddBias& args) {
   return with_pack(queue, args.channels, [&]<typename P>(P) {
     return for_each_span<P>(queue, {args.positions, args.channels}, [&](const Columns& columns) {
-      return launch(add_bias_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns,
+      return launch(add_bias_kernel<P>, columns.grid, kBlockThreads, queue.stream, columns,
                     args.bias, args.y);
     });
   });
@@ -61,12 +67,15 @@ cudaError_t run(const Queue& queue, const core::AddBias& args) {
 cudaError_t run(const Queue& queue, const core::BiasGradient& args) {
   return with_pack(queue, args.channels, [&]<typename P>(P) {
     return for_each_span<P>(queue, {args.positions, args.channels}, [&](const Columns& columns) {
-      const cudaError_t status =
-          launch(bias_gradient_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns,
-                 args.dy, partials_in<Sum<float>>(queue));
-      return status != cudaSuccess
-                 ? status
-                 : finish_columns<Sum<float>>(queue, columns, AddToBiasGradient{args.dbias});
+      const auto go = [&](dim3 grid, const void* dy, float* dbias) {
+        return launch(bias_gradient_kernel<P>, grid, kBlockThreads, queue.stream, columns, dy,
+                      partials_in<Sum<float>>(queue), dbias);
+      };
+      if (columns.grid.y == 1) {
+        return go(columns.grid, args.dy, args.dbias);
+      }
+      const cudaError_t status = go(columns.grid, args.dy, nullptr);
+      return status != cudaSuccess ? status : go(columns.grid.x, nullptr, args.dbias);
     });
   });
 }

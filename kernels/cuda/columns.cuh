@@ -2,22 +2,72 @@
 
 // The mapping of kernels over x[positions][channels] that keep something for each channel.
 //
-// A block owns a tile of channels, 128 bytes wide, and one slab of the positions. `lanes`
-// neighbouring threads span the tile with a pack each, so a block covers 256 / lanes positions in a
-// round. blockIdx.x picks the tile and blockIdx.y the slab; slabs are interleaved round by round. A
-// thread never changes channels, so their constants and sums stay in its registers. For batch norm,
-// blockIdx.z picks the piece of a run (see core::Runs); other kernels have one piece.
+// blockIdx.x picks a tile of channels, 64 bytes wide. `lanes` neighbouring threads span the tile
+// with a pack each, so a block covers 256 / lanes positions in a round. The rounds are dealt out to
+// slabs, of which a block takes every gridDim.y-th. For batch norm, blockIdx.z picks the piece of a
+// run (see core::Runs); other kernels have one piece.
+//
+// Each slab has a partial sum of its own. So the order of a sum follows from the lanes and the
+// slabs, however many blocks and launches share the work.
+
+#include <cmath>
 
 #include "core/norm_primitives.hpp"
 #include "kernels/cuda/grid.cuh"
 
 namespace millrace::cuda::kernels {
 
-constexpr int kMaxTileChannels = 64;
+constexpr int kMaxTileChannels = 32;
 /// Two blocks on a multiprocessor leave a thread 128 registers, enough for eight loads in flight.
 constexpr int kColumnBlocks = 2;
-/// More channels, counted over all pieces, take several launches, which bounds the scratch memory.
+// More channels, counted over all pieces, or more partial sums, take several launches. That bounds
+// the scratch memory.
 constexpr std::int64_t kMaxSpanChannels = 32768;
+constexpr std::int64_t kMaxPartials = 131072;
+
+/// The blocks that run at once while NCCL holds a quarter of the multiprocessors. A larger grid
+/// would then end in a second, nearly empty wave.
+inline std::int64_t resident_blocks(const Queue& queue) {
+  return std::max(kColumnBlocks * (queue.multiprocessors * 3 / 4), 1);
+}
+
+/// What decides the order of a sum.
+struct Tiling {
+  int lanes;
+  std::int64_t tile_channels;
+  std::int64_t tiles;
+  std::int64_t tile_bytes;  ///< Over all positions.
+  std::int64_t slabs;
+
+  /// How many tiles of that many tensors the cache holds. At least one.
+  [[nodiscard]] std::int64_t cached_tiles(const Queue& queue, int tensors) const {
+    return std::clamp<std::int64_t>(queue.cache_bytes / (tensors * tile_bytes), 1, tiles);
+  }
+};
+
+template <typename P>
+Tiling tiling_of(const Queue& queue, const core::NormShape& shape) {
+  constexpr int kTileLanes = P::kWidth == 1 ? kMaxTileChannels : core::kTileBytes / sizeof(P);
+  const std::int64_t rows = shape.runs.share(shape.runs.rank).size();
+  Tiling tiling{power_of_two_for(shape.channels / P::kWidth, kTileLanes)};
+  tiling.tile_channels = std::int64_t{tiling.lanes} * P::kWidth;
+  tiling.tiles = divide_up(shape.channels, tiling.tile_channels);
+  tiling.tile_bytes = rows * shape.positions * tiling.lanes * std::int64_t{sizeof(P)};
+  const std::int64_t rounds =
+      divide_up(std::min(rows, shape.runs.length) * shape.positions, kBlockThreads / tiling.lanes);
+  // Every block of a second pass reads its tile's partial sums, which must stay a small part of its
+  // work.
+  const std::int64_t most = std::min<std::int64_t>(
+      queue.multiprocessors, std::llround(2 * std::sqrt(static_cast<double>(rounds))));
+  const auto filling = [&](std::int64_t tiles, std::int64_t least_rounds) {
+    return std::clamp<std::int64_t>(resident_blocks(queue) / (tiles * shape.pieces()), 1,
+                                    std::min(most, divide_up(rounds, least_rounds)));
+  };
+  // Enough slabs to fill the GPU with all the tiles, or a multiple that fills it with a span.
+  const std::int64_t few = filling(tiling.tiles, 8);
+  tiling.slabs = few * std::max<std::int64_t>(filling(tiling.cached_tiles(queue, 2), 16) / few, 1);
+  return tiling;
+}
 
 /// The channels and pieces that one launch covers.
 struct Columns {
@@ -26,14 +76,11 @@ struct Columns {
   std::int64_t first;
   int count;
   int lanes;
-  unsigned tiles;
   unsigned slabs;
   std::int64_t run_positions;
   std::int64_t origin;  ///< Where the first piece's run starts. Below 0 if that is on another rank.
   std::int64_t first_piece;
-  unsigned pieces;
-
-  [[nodiscard]] dim3 grid() const { return {tiles, slabs, pieces}; }
+  dim3 grid;
 
   /// The positions of one of the launch's pieces.
   [[nodiscard]] constexpr core::Extent piece(unsigned index) const {
@@ -46,29 +93,37 @@ struct Columns {
   [[nodiscard]] constexpr std::int64_t entry(unsigned piece, int c) const {
     return (first_piece + piece) * channels + first + c;
   }
+
+  /// Likewise among the partial sums, which are [pieces][slabs][channels of the span].
+  [[nodiscard]] constexpr unsigned partial(unsigned piece, unsigned slab, int c) const {
+    return (piece * slabs + slab) * count + c;
+  }
 };
 
-/// Calls `function` with the Columns of each launch, until one fails.
-template <typename P, typename Function>
-cudaError_t for_each_span(const Queue& queue, const core::NormShape& shape, Function function) {
+/// Calls `function` with the Columns of each span of at most `span_tiles` tiles, until one fails.
+template <typename Function>
+cudaError_t for_each_span(const Queue& queue, const core::NormShape& shape, const Tiling& tiling,
+                          std::int64_t span_tiles, Function function) {
   const core::Runs& runs = shape.runs;
   const core::Extent own = runs.share(runs.rank);
-  const std::int64_t longest = std::min(own.size(), runs.length) * shape.positions;
-  for (std::int64_t first = 0; first < shape.channels; first += kMaxSpanChannels) {
-    const auto count = static_cast<int>(std::min(kMaxSpanChannels, shape.channels - first));
-    const int lanes = power_of_two_for(count / P::kWidth, P::kWidth == 1 ? kWarpThreads : 8);
-    const auto tiles = static_cast<unsigned>(divide_up(count, std::int64_t{lanes} * P::kWidth));
-    for (std::int64_t piece = 0; piece < shape.pieces(); piece += kMaxSpanChannels / count) {
-      const auto pieces =
-          static_cast<unsigned>(std::min(kMaxSpanChannels / count, shape.pieces() - piece));
-      const unsigned slabs =
-          share_out(divide_up(longest, kBlockThreads / lanes),
-                    divide_up(queue.multiprocessors, std::int64_t{tiles} * pieces),
-                    std::min(kColumnBlocks * queue.multiprocessors, 1024) / (tiles * pieces));
+  const std::int64_t room = std::min(kMaxSpanChannels, kMaxPartials / tiling.slabs);
+  const std::int64_t width =
+      std::min(span_tiles, room / tiling.tile_channels) * tiling.tile_channels;
+  for (std::int64_t first = 0; first < shape.channels; first += width) {
+    const std::int64_t count = std::min(width, shape.channels - first);
+    const std::int64_t tiles = divide_up(count, tiling.tile_channels);
+    for (std::int64_t piece = 0; piece < shape.pieces(); piece += room / count) {
+      const std::int64_t pieces = std::min(room / count, shape.pieces() - piece);
+      const std::int64_t turns = divide_up(
+          tiling.slabs, std::max<std::int64_t>(resident_blocks(queue) / (tiles * pieces), 1));
       const std::int64_t origin = runs.run(runs.held(runs.rank).begin + piece).begin - own.begin;
+      const dim3 grid(static_cast<unsigned>(tiles),
+                      static_cast<unsigned>(divide_up(tiling.slabs, turns)),
+                      static_cast<unsigned>(pieces));
       const cudaError_t status = function(
-          Columns{own.size() * shape.positions, shape.channels, first, count, lanes, tiles, slabs,
-                  runs.length * shape.positions, origin * shape.positions, piece, pieces});
+          Columns{own.size() * shape.positions, shape.channels, first, static_cast<int>(count),
+                  tiling.lanes, static_cast<unsigned>(tiling.slabs), runs.length * shape.positions,
+                  origin * shape.positions, piece, grid});
       if (status != cudaSuccess) {
         return status;
       }
@@ -77,35 +132,38 @@ cudaError_t for_each_span(const Queue& queue, const core::NormShape& shape, Func
   return cudaSuccess;
 }
 
+/// The same, with spans as wide as they can be.
+template <typename P, typename Function>
+cudaError_t for_each_span(const Queue& queue, const core::NormShape& shape, Function function) {
+  const Tiling tiling = tiling_of<P>(queue, shape);
+  return for_each_span(queue, shape, tiling, tiling.tiles, function);
+}
+
+/// Room for kMaxPartials of each of two sums.
+template <typename Value>
+Value* partials_in(const Queue& queue) {
+  static_assert(2 * kMaxPartials * sizeof(Value) <= kScratchBytes);
+  return reinterpret_cast<Value*>(queue.scratch);
+}
+
 /// A thread's place in the mapping.
 template <typename P>
 struct ColumnThread {
-  int lanes;
+  const Columns& columns;
   int lane;
   int tile_first;  ///< The tile's first channel, counted from the span's.
   int tile_count;
   std::int64_t channel;  ///< The thread's first, counted from the tensor's.
-  std::int64_t first_position;
-  std::int64_t end_position;  ///< 0 for a thread past the last channel.
-  std::int64_t step;
 
-  __device__ ColumnThread(const Columns& columns, unsigned slab, unsigned slabs)
-      : lanes(columns.lanes), lane(static_cast<int>(threadIdx.x) & (lanes - 1)) {
-    const unsigned round = kBlockThreads / lanes;
-    tile_first = static_cast<int>(blockIdx.x) * lanes * P::kWidth;
-    const int left = columns.count - tile_first;
-    tile_count = left < lanes * P::kWidth ? left : lanes * P::kWidth;
+  __device__ explicit ColumnThread(const Columns& span)
+      : columns(span), lane(static_cast<int>(threadIdx.x) & (span.lanes - 1)) {
+    const int width = columns.lanes * P::kWidth;
+    tile_first = static_cast<int>(blockIdx.x) * width;
+    tile_count = columns.count - tile_first < width ? columns.count - tile_first : width;
     channel = columns.first + tile_first + lane * P::kWidth;
-    const core::Extent piece = columns.piece(blockIdx.z);
-    first_position = piece.begin + slab * round + threadIdx.x / lanes;
-    end_position = lane * P::kWidth < tile_count ? piece.end : 0;
-    step = slabs * round;
   }
 
-  __device__ explicit ColumnThread(const Columns& columns)
-      : ColumnThread(columns, blockIdx.y, columns.slabs) {}
-
-  /// Whether the thread looks after one channel of the tile, in `share` and after `merge`.
+  /// Whether the thread looks after one channel of the tile, and gets the results of merges for it.
   [[nodiscard]] __device__ bool owns_channel() const {
     return static_cast<int>(threadIdx.x) < tile_count;
   }
@@ -114,98 +172,111 @@ struct ColumnThread {
     return tile_first + static_cast<int>(threadIdx.x);
   }
 
-  /// Gives each thread make(c) for its channels. A block evaluates it once for each c.
-  template <typename Constant, typename Make>
-  __device__ __forceinline__ void share(Constant (&constants)[P::kWidth], Make make) const {
-    __shared__ Constant tile[kMaxTileChannels];
-    if (threadIdx.x < kMaxTileChannels) {
-      tile[threadIdx.x] = owns_channel() ? make(owned_channel()) : Constant{};
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < P::kWidth; ++i) {
-      constants[i] = tile[lane * P::kWidth + i];
+  /// Where a table in shared memory has element i of the thread's pack. The lanes are neighbours
+  /// there, so that they do not meet in a bank.
+  [[nodiscard]] __device__ int slot(int i) const {
+    return i * (kMaxTileChannels / P::kWidth) + lane;
+  }
+  [[nodiscard]] __device__ int owned_slot() const {
+    return threadIdx.x % P::kWidth * (kMaxTileChannels / P::kWidth) + threadIdx.x / P::kWidth;
+  }
+
+  [[nodiscard]] __device__ std::int64_t offset(std::int64_t position) const {
+    return position * columns.channels + channel;
+  }
+  /// The place of the thread's pack if each tile lay by itself, one after the other.
+  [[nodiscard]] __device__ std::int64_t place_by_tile(std::int64_t position) const {
+    return (columns.first + tile_first) / P::kWidth * columns.positions +
+           position * (tile_count / P::kWidth) + lane;
+  }
+
+  [[nodiscard]] __device__ std::int64_t step() const {
+    return columns.slabs * (kBlockThreads / columns.lanes);
+  }
+  /// The thread takes every `step()`-th of the result's positions. Empty past the last channel.
+  [[nodiscard]] __device__ core::Extent within(core::Extent all, unsigned slab) const {
+    return {all.begin + (slab * kBlockThreads + threadIdx.x) / columns.lanes,
+            lane * P::kWidth < tile_count ? all.end : 0};
+  }
+
+  /// Calls visit(slab, the thread's positions) for each of the block's slabs of its piece.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_slab(Visit visit) const {
+    for (unsigned slab = blockIdx.y; slab < columns.slabs; slab += gridDim.y) {
+      visit(slab, within(columns.piece(blockIdx.z), slab));
     }
   }
 
-  /// `batched` over the thread's positions.
+  /// `batched` over the thread's share of `all`, in the opposite order to `for_each_slab`: what a
+  /// first pass read last may still be in the caches.
   template <int kBatch, typename Load, typename Use>
-  __device__ __forceinline__ void walk(Load load, Use use) const {
-    batched<kBatch>(first_position, end_position, step, load, use);
+  __device__ __forceinline__ void walk_back(core::Extent all, Load load, Use use) const {
+    for (unsigned turn = (columns.slabs - blockIdx.y + gridDim.y - 1) / gridDim.y; turn-- > 0;) {
+      const core::Extent own = within(all, blockIdx.y + turn * gridDim.y);
+      const std::int64_t last = own.begin + (own.size() - 1) / step() * step();
+      batched<kBatch, std::int64_t>(
+          0, own.size(), step(), [&](std::int64_t back) { return load(last - back); },
+          [&](std::int64_t back, const auto& loaded) { use(last - back, loaded); });
+    }
   }
 
-  /// Merges each channel's values over the block. The thread that owns a channel gets its result.
+  /// Merges each channel's values over the block.
   template <typename Value>
   __device__ __forceinline__ Value merge(const Value (&values)[P::kWidth]) const {
-    __shared__ Value warps[kBlockWarps][kMaxTileChannels];
+    return merge_warps<Value>([&](Value* row) {
 #pragma unroll
-    for (int i = 0; i < P::kWidth; ++i) {
-      const Value merged = merge_lanes(values[i], lanes, kWarpThreads);
-      if (static_cast<int>(threadIdx.x % kWarpThreads) < lanes) {
-        warps[threadIdx.x / kWarpThreads][lane * P::kWidth + i] = merged;
+      for (int i = 0; i < P::kWidth; ++i) {
+        const Value merged = merge_lanes(values[i], columns.lanes, kWarpThreads);
+        if (static_cast<int>(threadIdx.x % kWarpThreads) < columns.lanes) {
+          row[lane * P::kWidth + i] = merged;
+        }
       }
+    });
+  }
+
+  /// Stores that merge as a slab's partial sums.
+  template <typename Value>
+  __device__ __forceinline__ void store_partials(const Value (&values)[P::kWidth], unsigned slab,
+                                                 Value* partials) const {
+    const Value total = merge(values);
+    if (owns_channel()) {
+      store_global(partials + columns.partial(blockIdx.z, slab, owned_channel()), total);
     }
+  }
+
+  /// Merges the partial sums of a piece. Each warp takes every eighth slab.
+  template <typename Value>
+  __device__ __forceinline__ Value merge_partials(unsigned piece, const Value* partials) const {
+    return merge_warps<Value>([&](Value* row) {
+      const auto c = static_cast<int>(threadIdx.x % kWarpThreads);
+      Value merged{};
+      batched<8, unsigned>(
+          threadIdx.x / kWarpThreads, c < tile_count ? columns.slabs : 0, kBlockWarps,
+          [&](unsigned slab) {
+            return load_global(partials + columns.partial(piece, slab, tile_first + c));
+          },
+          [&](unsigned /*slab*/, const Value& partial) { merged.merge(partial); });
+      row[c] = merged;
+    });
+  }
+
+ private:
+  /// Each warp fills a row with a value for each channel, whose owner gets the merge of its column.
+  /// What the block has stored before is visible to `fill`.
+  template <typename Value, typename Fill>
+  __device__ __forceinline__ Value merge_warps(Fill fill) const {
+    __shared__ Value warps[kBlockWarps][kMaxTileChannels];
+    __syncthreads();
+    fill(warps[threadIdx.x / kWarpThreads]);
     __syncthreads();
     Value result{};
     if (owns_channel()) {
-      for (int warp = 0; warp < kBlockWarps; ++warp) {
-        result.merge(warps[warp][threadIdx.x]);
+      for (const auto& row : warps) {
+        result.merge(row[threadIdx.x]);
       }
     }
     return result;
   }
-
-  /// Stores the block's merged values in partials[channel][piece][slab].
-  template <typename Value>
-  __device__ __forceinline__ void store_partials(const Value (&values)[P::kWidth],
-                                                 Value* partials) const {
-    const Value merged = merge(values);
-    if (owns_channel()) {
-      store_global(partials + (owned_channel() * gridDim.z + blockIdx.z) * gridDim.y + blockIdx.y,
-                   merged);
-    }
-  }
 };
-
-/// Partials fill the first half of the scratch memory at most: a launch has one slab, or at most
-/// 1024 blocks. The second half is free for values that a second pass needs.
-template <typename Value>
-Value* partials_in(const Queue& queue) {
-  static_assert(std::max<std::int64_t>(kMaxSpanChannels, std::int64_t{1024} * kMaxTileChannels) *
-                    sizeof(Value) <=
-                kScratchBytes / 2);
-  return reinterpret_cast<Value*>(queue.scratch);
-}
-
-/// `group` neighbouring threads merge the partials of one channel, and the first of them calls
-/// finish(columns, piece, channel, total) for each piece in turn. Reads the partials once.
-template <typename Value, typename Finish>
-__global__ void __launch_bounds__(kBlockThreads)
-    finish_columns_kernel(Columns columns, unsigned group, const Value* partials, Finish finish) {
-  const auto channel = static_cast<int>(grid_thread() / group);
-  const unsigned member = threadIdx.x % group;
-  for (unsigned piece = 0; piece < columns.pieces; ++piece) {
-    const Value* own = partials + (channel * columns.pieces + piece) * columns.slabs;
-    Value total{};
-    batched<8>(
-        member, channel < columns.count ? columns.slabs : 0, group,
-        [&](unsigned slab) { return load_global(own + slab); },
-        [&](unsigned /*slab*/, const Value& partial) { total.merge(partial); });
-    total = merge_lanes(total, 1, static_cast<int>(group));
-    if (member == 0 && channel < columns.count) {
-      finish(columns, piece, channel, total);
-    }
-  }
-}
-
-template <typename Value, typename Finish>
-cudaError_t finish_columns(const Queue& queue, const Columns& columns, const Finish& finish) {
-  const auto group =
-      static_cast<unsigned>(power_of_two_for(divide_up(columns.slabs, 8), kWarpThreads));
-  const auto blocks =
-      static_cast<unsigned>(divide_up(std::int64_t{columns.count} * group, kBlockThreads));
-  return launch(finish_columns_kernel<Value, Finish>, blocks, kBlockThreads, queue.stream, columns,
-                group, static_cast<const Value*>(partials_in<Value>(queue)), finish);
-}
 
 }  // namespace millrace::cuda::kernels

@@ -27,8 +27,9 @@ struct ConvertUniformly {
 };
 
 /// A thread makes one pack of y at a time, which may span pixels: three channels fill no pack. It
-/// gathers single elements of x, and a warp's are neighbours. `padded` has a row for each position.
-template <typename P, typename Source>
+/// gathers single elements of x, and a warp's are neighbours. Unless y is folded, `padded` has a
+/// row for each position.
+template <typename P, typename Source, bool kFolds>
 __global__ void __launch_bounds__(kBlockThreads)
     convert_input_kernel(Image padded, core::InputConversion args) {
   __shared__ float scale[core::kMaxNormalisedChannels];
@@ -41,6 +42,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     }
   }
   __syncthreads();
+  const core::Folding& folding = args.folding;
   const std::int64_t count = args.positions * args.padded_channels;
   for_each_pack<P>(padded, [&](Pixel at, std::int64_t offset) {
     Pack<Source, 1> loaded[P::kWidth] = {};
@@ -48,11 +50,19 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
     for (int i = 0; i < P::kWidth; ++i) {
       entries[i] = -1;
-      if (at.row < args.positions && at.channel < args.channels) {
-        loaded[i] = Pack<Source, 1>::load(args.x, at.row * args.channels + at.channel);
-        entries[i] = args.per_channel ? at.channel : 0;
+      const std::int64_t source = kFolds ? folding.source(at.y, at.x, at.channel)
+                                  : at.channel < args.channels ? at.channel
+                                                               : -1;
+      if (at.row < padded.rows && source >= 0) {
+        const std::int64_t row_elements = kFolds ? folding.row_elements() : args.channels;
+        loaded[i] = Pack<Source, 1>::load(args.x, at.row * row_elements + source);
+        entries[i] = !args.per_channel ? 0
+                     : kFolds          ? at.channel % folding.part_channels
+                                       : at.channel;
       }
-      if (++at.channel == padded.channels) {
+      if constexpr (kFolds) {
+        padded.advance(at, {0, 0, 0, 1});
+      } else if (++at.channel == padded.channels) {
         at.channel = 0;
         ++at.row;
       }
@@ -77,6 +87,11 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <typename Source>
 cudaError_t convert_from(const Queue& queue, const core::InputConversion& args) {
   return with_wide_pack(queue, [&]<typename P>(P) {
+    if (const core::Folding& folding = args.folding; folding.height > 0) {
+      return launch_over_pixels<P>(queue, convert_input_kernel<P, Source, true>,
+                                   folding.folded(args.positions / folding.folded(1).pixels()),
+                                   args);
+    }
     if (!args.per_channel && args.channels == args.padded_channels) {
       // No access is wider than 16 bytes, so a float input sets the width.
       using Narrowed = Pack<typename P::Element, sizeof(Source) == 4 ? 4 : P::kWidth>;
@@ -84,7 +99,7 @@ cudaError_t convert_from(const Queue& queue, const core::InputConversion& args) 
           queue, args.positions * args.channels,
           ConvertUniformly<Source>{args.scale[0], args.shift[0], args.x, args.y});
     }
-    return launch_over_pixels<P>(queue, convert_input_kernel<P, Source>,
+    return launch_over_pixels<P>(queue, convert_input_kernel<P, Source, false>,
                                  {args.positions, 1, 1, args.padded_channels}, args);
   });
 }

@@ -8,7 +8,8 @@ template <typename P>
 __global__ void __launch_bounds__(kBlockThreads, kColumnBlocks)
     copy_columns_kernel(Columns columns, core::ColumnCopy args) {
   const ColumnThread<P> thread(columns);
-  thread.template walk<8>(
+  thread.template walk_back<8>(
+      columns.piece(0),
       [&](std::int64_t at) {
         return P::load(args.source, at * args.source_width + args.source_offset + thread.channel);
       },
@@ -26,7 +27,7 @@ cudaError_t run(const Queue& queue, const core::ColumnCopy& args) {
                            args.destination_width | args.destination_offset;
   return with_pack(queue, run, [&]<typename P>(P) {
     return for_each_span<P>(queue, {args.positions, args.columns}, [&](const Columns& columns) {
-      return launch(copy_columns_kernel<P>, columns.grid(), kBlockThreads, queue.stream, columns,
+      return launch(copy_columns_kernel<P>, columns.grid, kBlockThreads, queue.stream, columns,
                     args);
     });
   });

@@ -5,6 +5,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include <cuda_runtime_api.h>
 
@@ -23,6 +25,7 @@ struct Queue {
   DType dtype = DType::float32;  ///< Or bfloat16.
   int multiprocessors = 1;
   std::byte* scratch = nullptr;  ///< kScratchBytes of device memory.
+  std::int64_t cache_bytes = 0;  ///< What kernels can count on, of the L2 cache.
 };
 
 /// The targets that the kernels were compiled for, as CMake spells them: "75-virtual 90-real".
@@ -51,10 +54,25 @@ cudaError_t run(const Queue& queue, const core::SliceSquares& args);
 cudaError_t run(const Queue& queue, const core::Sum& args);
 cudaError_t run(const Queue& queue, const core::Update& args);
 
-/// total += part, which has the activation type.
-cudaError_t accumulate(const Queue& queue, std::int64_t count, const void* part, float* total);
+/// The variants that can win on this GPU, the likeliest first.
+std::vector<core::NormVariant> norm_variants(const Queue& queue, const core::NormProblem& problem);
 
-// The rest serve the trial of cuDNN's engines, and are no primitives.
+core::NormProblem problem_of(const core::BatchNormForward& args);
+core::NormProblem problem_of(const core::BatchNormBackward& args);
+
+/// total += part, which has the activation type.
+struct Addition {
+  std::int64_t count = 0;
+  const void* part = nullptr;
+  float* total = nullptr;
+};
+
+/// In one launch. There are at most core::kMostWaitingGradients, and no two have the same total.
+cudaError_t accumulate(const Queue& queue, std::span<const Addition> additions);
+/// Where the part is folded and the total is not.
+cudaError_t accumulate(const Queue& queue, const Addition& addition, const core::Folding& folding);
+
+// The rest serve the trials at start-up, and are no primitives.
 
 /// A tensor of fewer than 2^31 elements, of which element (a, b, c, d) is
 /// scale * factors[0][a] * factors[1][b] * factors[2][c] * factors[3][d].
@@ -71,6 +89,9 @@ struct Separable {
 cudaError_t fill_separable(const Queue& queue, const Separable& tensor, void* y);
 /// Uniform in [-1, 1).
 cudaError_t fill_noise(const Queue& queue, std::int64_t count, void* y);
+/// Sets *found to 1 if the two differ in any bit of their `words` times 4 bytes.
+cudaError_t find_difference(const Queue& queue, std::int64_t words, const void* first,
+                            const void* second, std::int32_t* found);
 /// Sets *found to 1 if an element of y is NaN, or further than `tolerance` from the expected one.
 cudaError_t find_mismatch(const Queue& queue, const Separable& expected, const void* y,
                           float tolerance, std::int32_t* found);

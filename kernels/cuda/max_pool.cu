@@ -1,8 +1,5 @@
 // Max pooling, with the mapping of pixels.cuh.
 
-#include <cmath>
-
-#include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/pooling.cuh"
 
 namespace millrace::cuda::kernels {
@@ -15,24 +12,10 @@ __global__ void __launch_bounds__(kBlockThreads)
     max_pool_forward_kernel(Image output, Image input, core::Window window, const void* x, void* y,
                             std::uint8_t* winners) {
   for_each_pack<P>(output, [&](const Pixel& at, std::int64_t offset) {
-    float best[P::kWidth] = {};
-    int winner[P::kWidth] = {};
-    bool first = true;
-    for_each_in_window<P>(input, window, x, at, [&](int entry, const P& pack) {
-#pragma unroll
-      for (int i = 0; i < P::kWidth; ++i) {
-        // A NaN beats every number, and nothing beats a NaN.
-        if (first || (!(pack[i] <= best[i]) && !std::isnan(best[i]))) {
-          best[i] = pack[i];
-          winner[i] = entry;
-        }
-      }
-      first = false;
-    });
-    P::generate([&](int i) { return best[i]; }).store(y, offset);
-    if (winners != nullptr) {
-      BytesOf<P>::generate([&](int i) { return winner[i]; }).store(winners, offset);
-    }
+    WindowMaximum<P> largest;
+    for_each_in_window<P>(input, window, x, at,
+                          [&](int entry, const P& pack) { largest.offer(entry, pack); });
+    largest.store(y, winners, offset);
   });
 }
 
@@ -42,21 +25,11 @@ template <typename P>
 __global__ void __launch_bounds__(kBlockThreads)
     max_pool_backward_kernel(Image input, Image output, core::Window window, core::Terms dy,
                              const std::uint8_t* winners, void* dx) {
-  using Loaded = Both<TermPacks<P>, BytesOf<P>>;
   for_each_pack<P>(input, [&](const Pixel& at, std::int64_t offset) {
     float sums[P::kWidth] = {};
     for_each_covering(
-        output, window, at,
-        [&](std::int64_t from) {
-          return Loaded{TermPacks<P>::load(dy, from), BytesOf<P>::load(winners, from)};
-        },
-        [&](int entry, const Loaded& loaded) {
-          const P total = loaded.first.total(dy);
-#pragma unroll
-          for (int i = 0; i < P::kWidth; ++i) {
-            sums[i] += loaded.second[i] == entry ? total[i] : 0.0F;
-          }
-        });
+        output, window, at, [&](std::int64_t from) { return Prize<P>::load(dy, winners, from); },
+        [&](int entry, const Prize<P>& prize) { prize.pay(dy, entry, sums); });
     P::generate([&](int i) { return sums[i]; }).store(dx, offset);
   });
 }

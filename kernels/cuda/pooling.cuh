@@ -2,6 +2,8 @@
 
 // Which pixels a pooling window holds, and which windows hold a pixel.
 
+#include <cmath>
+
 #include "kernels/cuda/pixels.cuh"
 
 namespace millrace::cuda::kernels {
@@ -21,6 +23,55 @@ __device__ __forceinline__ Interval covering(int at, int size, int stride, int p
   const int padded = at + pad;
   return clipped(padded < size ? 0 : (padded - size) / stride + 1, padded / stride + 1, extent);
 }
+
+/// The largest of a window's packs so far, and where each element of it came from.
+template <typename P>
+struct WindowMaximum {
+  float best[P::kWidth] = {};
+  int winner[P::kWidth] = {};
+  bool empty = true;
+
+  __device__ __forceinline__ void offer(int entry, const P& pack) {
+#pragma unroll
+    for (int i = 0; i < P::kWidth; ++i) {
+      // A NaN beats every number, and nothing beats a NaN.
+      if (empty || (!(pack[i] <= best[i]) && !std::isnan(best[i]))) {
+        best[i] = pack[i];
+        winner[i] = entry;
+      }
+    }
+    empty = false;
+  }
+
+  __device__ __forceinline__ void store(void* y, std::uint8_t* winners, std::int64_t offset) const {
+    P::generate([&](int i) { return best[i]; }).store(y, offset);
+    if (winners != nullptr) {
+      BytesOf<P>::generate([&](int i) { return winner[i]; }).store(winners, offset);
+    }
+  }
+};
+
+/// The gradient of one output of max pooling, and its winners.
+template <typename P>
+struct Prize {
+  TermPacks<P> dy;
+  BytesOf<P> winners;
+
+  static __device__ __forceinline__ Prize load(core::Terms dy, const std::uint8_t* winners,
+                                               std::int64_t offset) {
+    return {TermPacks<P>::load(dy, offset), BytesOf<P>::load(winners, offset)};
+  }
+
+  /// Adds what the pixel at `entry` of the window has won.
+  __device__ __forceinline__ void pay(core::Terms terms, int entry,
+                                      float (&sums)[P::kWidth]) const {
+    const P total = dy.total(terms);
+#pragma unroll
+    for (int i = 0; i < P::kWidth; ++i) {
+      sums[i] += winners[i] == entry ? total[i] : 0.0F;
+    }
+  }
+};
 
 /// Calls use(entry, pack) for the real pixels in an output's window, in row-major order, where
 /// entry = kernel_row * window.width + kernel_column.

@@ -1,4 +1,4 @@
-// The operands on which a cuDNN engine is checked and timed, and the check of its result. They run
+// The operands on which engines and variants are checked and timed, and the checks. They run
 // only at start-up, with the mapping of elementwise.cuh and one element at a time.
 
 #include "core/random.hpp"
@@ -66,6 +66,24 @@ struct FindMismatch {
   }
 };
 
+/// Reads both tensors once.
+struct FindDifference {
+  const std::uint32_t* first;
+  const std::uint32_t* second;
+  std::int32_t* found;
+
+  template <typename P>
+  __device__ bool load(std::int64_t offset) const {
+    return load_global(first + offset) != load_global(second + offset);
+  }
+  template <typename P>
+  __device__ void finish(std::int64_t /*offset*/, bool differs) const {
+    if (differs) {
+      store_global(found, 1);
+    }
+  }
+};
+
 template <typename Operation>
 cudaError_t launch_scalars(const Queue& queue, std::int64_t count, const Operation& operation) {
   return with_wide_pack(queue, [&]<typename P>(P) {
@@ -81,6 +99,14 @@ cudaError_t fill_separable(const Queue& queue, const Separable& tensor, void* y)
 
 cudaError_t fill_noise(const Queue& queue, std::int64_t count, void* y) {
   return launch_scalars(queue, count, FillNoise{y});
+}
+
+cudaError_t find_difference(const Queue& queue, std::int64_t words, const void* first,
+                            const void* second, std::int32_t* found) {
+  return launch_elementwise<Pack<float, 1>>(
+      queue, words,
+      FindDifference{static_cast<const std::uint32_t*>(first),
+                     static_cast<const std::uint32_t*>(second), found});
 }
 
 cudaError_t find_mismatch(const Queue& queue, const Separable& expected, const void* y,

@@ -26,8 +26,9 @@ Optimizer resolve_optimizer(const OptimizerFlags& flags) {
   return Adam{.lr = flags.lr, .weight_decay = flags.weight_decay.value_or(Adam().weight_decay)};
 }
 
-/// Empty, after a warning, if there is no folder to keep it in.
-std::string autotune_cache_path(Console& console) {
+/// Empty if there is no folder to keep it in. That deserves a warning if convolutions are timed,
+/// which takes long.
+std::string autotune_cache_path(Console& console, bool autotune) {
   const char* cache = std::getenv("XDG_CACHE_HOME");
   const char* home = std::getenv("HOME");
   std::filesystem::path folder;
@@ -37,12 +38,13 @@ std::string autotune_cache_path(Console& console) {
     folder = std::filesystem::path(home) / ".cache" / "millrace";
   }
   std::error_code failed;
-  std::filesystem::create_directories(folder, failed);
+  if (autotune) {  // Otherwise it is made when there is a choice to keep.
+    std::filesystem::create_directories(folder, failed);
+  }
   if (failed) {
     console.warn("--autotune cannot keep its choices; set XDG_CACHE_HOME to a writable folder");
-    return {};
   }
-  return folder / "autotune";
+  return failed || folder.empty() ? "" : folder / "autotune";
 }
 
 /// After a GPU's failure the library aborts and throws, but a broken driver can hang in either.
@@ -112,7 +114,7 @@ Setup prepare_setup(Request request, Task task, Console& console, int replicas) 
   request.placement.device_options = device_options(request, console);
   request.trainer.on_warning = console.warning_handler();
   request.trainer.processes = request.processes();
-  request.trainer.autotune_cache = request.trainer.autotune ? autotune_cache_path(console) : "";
+  request.trainer.autotune_cache = autotune_cache_path(console, request.trainer.autotune);
   request.loader.on_warning = own_warnings(request, console);
   Setup setup{request, task, resolve_optimizer(request.optimizer), named_profile(request),
               open_for(request, task, replicas, console)};

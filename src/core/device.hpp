@@ -111,7 +111,16 @@ struct OpsOptions {
   std::span<std::byte> workspace;
   bool autotune = false;
   std::string autotune_cache;
+  /// More memory, for what Ops::overlap sets aside. Without it nothing overlaps.
+  std::span<std::byte> branch_workspace{};
 };
+
+/// This much of the branch's workspace holds weight gradients, which wait there until one launch
+/// adds up to kMostWaitingGradients of them. The rest is for the engine that computes one.
+constexpr std::int64_t waiting_room(std::int64_t branch_bytes) {
+  return branch_bytes / 2 / kAlignment * kAlignment;
+}
+constexpr int kMostWaitingGradients = 32;
 
 constexpr std::int64_t kMinimumWorkspace = 4 << 20;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <variant>
@@ -44,6 +45,13 @@ class Ops : public Interface {
   /// captured in a graph.
   virtual void run(const Primitive& primitive) = 0;
 
+  /// Calls `enqueue`, which calls `run`. Meanwhile a convolution's weight gradient may run beside
+  /// the primitives that follow, so its operands must stay until the next one starts. What it adds
+  /// to dw may arrive as late as the end of this call, and no two may have the same dw.
+  virtual void overlap(const std::function<void()>& enqueue) { enqueue(); }
+
+  /// Lets the device choose a NormVariant. It may wait and allocate.
+  virtual void prepare_norm(const NormProblem& /*problem*/) {}
   /// Chooses how to run a convolution pass. Called before that pass is first used; it may wait and
   /// allocate. Throws InvalidArgument if the device cannot run it within the workspace.
   virtual void prepare_conv(const ConvShape& shape, PassKind pass) = 0;

@@ -27,6 +27,8 @@ struct Product {
   const void* first = nullptr;
   const void* second = nullptr;
   void* result = nullptr;
+  /// For a convolution's weight gradient, if the shape is that of folded weights and dw is not.
+  Folding folding{};
 };
 
 /// Needs Ops::prepare_conv first.
@@ -140,6 +142,8 @@ struct InputConversion {
   float shift[kMaxNormalisedChannels] = {};
   const void* x = nullptr;
   void* y = nullptr;
+  /// If given, y is folded. Then `positions` and `padded_channels` are those of y.
+  Folding folding{};
 };
 
 /// Copies `columns` entries of each position between tensors whose last dimensions differ.

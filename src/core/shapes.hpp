@@ -65,6 +65,51 @@ struct ConvShape {
   bool operator==(const ConvShape&) const = default;
 };
 
+/// Space to depth: each block of pixels becomes one pixel, whose channels are those of the block's
+/// pixels in turn. A convolution with the block's stride then has a stride of 1, if its weights are
+/// folded too, and wastes fewer channels on padding.
+struct Folding {
+  int height = 0;  ///< Of the image before. 0 if nothing is folded.
+  int width = 0;
+  int channels = 0;
+  int block_height = 1;
+  int block_width = 1;
+  int top = 0;  ///< The padding above the image, which the first block starts with.
+  int left = 0;
+  int folded_height = 0;
+  int folded_width = 0;
+  int part_channels = 0;  ///< What each pixel keeps, or is padded to.
+
+  [[nodiscard]] constexpr ImageShape folded(std::int64_t rows) const {
+    return {rows, folded_height, folded_width,
+            std::int64_t{block_height} * block_width * part_channels};
+  }
+
+  /// Where an element of the folded image lies in its row before folding. -1 if it is padding.
+  [[nodiscard]] constexpr std::int64_t source(int y, int x, int channel) const {
+    const int part = channel / part_channels;
+    const int c = channel % part_channels;
+    y = y * block_height + part / block_width - top;
+    x = x * block_width + part % block_width - left;
+    const bool real = y >= 0 && y < height && x >= 0 && x < width && c < channels;
+    return real ? (std::int64_t{y} * width + x) * channels + c : -1;
+  }
+
+  /// The same for offsets in whole tensors.
+  [[nodiscard]] constexpr std::int64_t source(std::int64_t offset) const {
+    const std::int64_t depth = folded(1).channels;
+    const std::int64_t line = offset / depth / folded_width;
+    const std::int64_t within =
+        source(static_cast<int>(line % folded_height),
+               static_cast<int>(offset / depth % folded_width), static_cast<int>(offset % depth));
+    return within < 0 ? -1 : line / folded_height * row_elements() + within;
+  }
+
+  [[nodiscard]] constexpr std::int64_t row_elements() const {
+    return std::int64_t{height} * width * channels;
+  }
+};
+
 /// The three passes of a layer.
 enum class PassKind : std::uint8_t { forward, input_gradient, weight_gradient };
 
@@ -81,6 +126,7 @@ struct PoolShape {
   Window window;
 
   [[nodiscard]] constexpr ImageShape output() const { return window.output(input, input.channels); }
+  bool operator==(const PoolShape&) const = default;
 };
 
 /// The largest max-pooling window whose winner fits a byte.

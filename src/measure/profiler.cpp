@@ -136,9 +136,21 @@ class Probe {
     for (std::size_t index = 0; index < series.commands.size(); ++index) {
       const planning::Instruction& instruction =
           program_.instructions(kTraining, series.commands[index])[0];
-      if (instruction.kind != planning::InstructionKind::sum) {
-        seconds[instruction.node][static_cast<std::size_t>(instruction.pass())] =
-            scale * medians[index];
+      if (instruction.kind == planning::InstructionKind::sum) {
+        continue;
+      }
+      // A cut may part two fused nodes, so they share the time by the sizes of their outputs.
+      const auto size = [&](int node) {
+        return node == planning::kNone
+                   ? 0
+                   : static_cast<double>(element_count(program_.network.nodes[node].shape()));
+      };
+      for (const int node : {instruction.node, instruction.inner}) {
+        if (node != planning::kNone) {
+          seconds[node][static_cast<std::size_t>(instruction.pass())] =
+              scale * medians[index] * size(node) /
+              (size(instruction.node) + size(instruction.inner));
+        }
       }
     }
     return seconds;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -61,16 +62,26 @@ struct NormRecipe {
   bool frozen = false;    ///< It uses and keeps its running statistics, also in training.
   bool residual = false;  ///< A second input is added before the ReLU.
   bool relu = false;
+  /// The second input goes through a norm of its own, whose state follows this one's.
+  std::optional<BatchNormOptions> shortcut{};
+  core::PoolShape pool{};  ///< Max pooling after the ReLU, if it has channels.
+};
+
+struct MaxPoolRecipe {
+  core::PoolShape shape;
 };
 
 /// What `fuse` needs in order to recognise a layer and build it again in another form.
 using Recipe = std::variant<std::monostate, InputOptions, Conv2dOptions, NormRecipe, ReluRecipe,
-                            AddRecipe, CrossEntropyOptions>;
+                            AddRecipe, MaxPoolRecipe, CrossEntropyOptions>;
 
 /// What a pass costs per row, beyond moving each of its operands once.
 struct PassCost {
   double flops = 0;
   double extra_elements = 0;
+  /// Above 0 if those are read by a second half, after a first half that moves this many.
+  double first_half_elements = 0;
+  int kernels = 1;  ///< On a GPU, however many the rows.
 };
 
 /// All that the planner knows about a layer.
@@ -137,8 +148,8 @@ class Layer : public core::Interface {
  public:
   [[nodiscard]] const Signature& signature() const { return signature_; }
 
-  /// Called for each pass and number of rows before it first runs.
-  virtual void prepare(core::Ops& /*ops*/, PassKind /*pass*/, std::int64_t /*rows*/) const {}
+  /// Called for each pass and number of rows before it first runs. The Pass has no addresses yet.
+  virtual void prepare(PassKind /*kind*/, const Pass& /*pass*/) const {}
   virtual void forward(const Pass& pass) const = 0;
   virtual void input_gradient(const Pass& /*pass*/) const {}
   virtual void weight_gradient(const Pass& /*pass*/) const {}

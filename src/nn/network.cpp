@@ -50,11 +50,13 @@ void pad_images(Network& network, const std::vector<std::vector<int>>& uses,
       continue;
     }
     const Shape& shape = input.field.shape;
-    const std::int64_t channels = core::round_up(shape.back(), multiple);
-    input.layer = make_input(shape, channels, *input.recipe<InputOptions>());
+    const ImageLayout layout = layout_for(
+        shape, multiple,
+        uses[index].size() == 1 ? network.nodes[uses[index][0]].recipe<Conv2dOptions>() : nullptr);
+    input.layer = make_input(shape, layout, *input.recipe<InputOptions>());
     for (const int use : uses[index]) {
       Node& conv = network.nodes[use];
-      conv.layer = make_conv2d(shape, channels, *conv.recipe<Conv2dOptions>());
+      conv.layer = make_conv2d(shape, layout, *conv.recipe<Conv2dOptions>());
     }
   }
 }
@@ -114,7 +116,52 @@ void mark_gradients(Network& network) {
   }
 }
 
+/// What `outer` becomes if it takes in the norm that makes its last input. Nothing if it cannot.
+std::optional<NormRecipe> recipe_with(const Node& outer, NormRecipe inner) {
+  if (const auto* pool = outer.recipe<MaxPoolRecipe>();
+      pool != nullptr && core::norm_can_pool(pool->shape.window) && inner.relu && !inner.residual) {
+    inner.pool = pool->shape;
+    return inner;
+  }
+  if (const auto* norm = outer.recipe<NormRecipe>(); norm != nullptr && norm->residual &&
+                                                     norm->frozen == inner.frozen && !inner.relu &&
+                                                     !inner.residual) {
+    NormRecipe both = *norm;
+    both.shortcut = inner.options;
+    return both;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+void fuse_within_stages(Network& network, std::vector<int>& stage_of) {
+  const std::vector<std::vector<int>> uses = find_uses(network);
+  for (int index = 0; index < network.size(); ++index) {
+    Node& outer = network.nodes[index];
+    if (outer.kind != NodeKind::layer) {
+      continue;
+    }
+    const int inner = outer.inputs.back();
+    const auto* norm = network.nodes[inner].recipe<NormRecipe>();
+    if (norm == nullptr || uses[inner].size() > 1 || stage_of[inner] != stage_of[index]) {
+      continue;
+    }
+    std::vector<int> inputs = outer.inputs;
+    inputs.back() = network.nodes[inner].inputs[0];
+    // Other readers of the norm's input would get their terms of its gradient in another order.
+    const bool chained = uses[inputs.back()].size() == 1;
+    const bool all_or_none = std::ranges::all_of(inputs, [&](int input) {
+      return network.nodes[input].needs_gradient == outer.needs_gradient;
+    });
+    if (const auto recipe = recipe_with(outer, *norm); recipe && chained && all_or_none) {
+      outer.layer = make_batch_norm(network.nodes[inner].shape(), *recipe);
+      outer.inputs = std::move(inputs);
+      outer.inner = inner;
+      stage_of[inner] = -1;
+    }
+  }
+}
 
 std::vector<int> Network::indices(NodeKind kind) const {
   std::vector<int> found;

@@ -35,6 +35,8 @@ struct Node {
   std::vector<std::string> absorbed;  ///< The layers that were fused into this one.
   std::vector<int> groups;  ///< For each parameter: its entry of UpdateScalars::groups, or kFrozen.
   bool needs_gradient = false;  ///< It trains, or follows a node that does, and leads to a loss.
+  /// After `fuse_within_stages`: the node whose work this one's layer does too, if any.
+  int inner = -1;
 
   [[nodiscard]] const Signature& signature() const { return layer->signature(); }
   [[nodiscard]] const Shape& shape() const { return layer ? signature().output : field.shape; }
@@ -70,10 +72,15 @@ struct Network {
 };
 
 /// The network as it runs. Batch norm, residual add and ReLU become one node, at the place of the
-/// last of them; the losses come last; images that only convolutions read get their channels padded
-/// for tensor cores unless the precision is fp32; and `groups` and `needs_gradient` are set. Throws
+/// last of them; the losses come last; images that only convolutions read are padded or folded for
+/// tensor cores unless the precision is fp32; and `groups` and `needs_gradient` are set. Throws
 /// InvalidArgument if a value is never used.
 Network fuse(const Network& network, Precision precision,
              const std::vector<ParameterGroup>& groups = {});
+
+/// Fuses further, where two nodes share a stage: a norm goes into the residual add or the max
+/// pooling that alone reads it. The result has the bits of the two, so a cut may still part them.
+/// The nodes keep their numbers, and one that became `inner` is left without a stage.
+void fuse_within_stages(Network& network, std::vector<int>& stage_of);
 
 }  // namespace millrace::nn

@@ -95,10 +95,15 @@ std::vector<StageInfo> Plan::stages() const {
                                                                rows, options().precision);
         info.flops_per_row += work.flops / static_cast<double>(rows);
         info.bytes_per_row += work.bytes / static_cast<double>(rows);
+        info.bytes_per_row_with_l2 += (work.bytes - work.cached_bytes) / static_cast<double>(rows);
       }
     }
   }
   return infos;
+}
+
+std::int64_t Plan::kernels_per_step() const {
+  return planning::step_kernels(*program_);
 }
 
 const Schedule& Plan::schedule(int replica) const {

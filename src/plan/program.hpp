@@ -202,12 +202,16 @@ struct Program {
   std::vector<NodeLayout> nodes;
   std::vector<DeviceLayout> devices;
   std::int64_t slice_count = 0;
+  std::int64_t branch_bytes = 0;  ///< See core::OpsOptions. It follows each device's workspace.
 
   std::array<Segment, kSegments> segments;
   int event_count = 0;
 
   [[nodiscard]] int devices_per_replica() const { return static_cast<int>(devices.size()); }
   [[nodiscard]] int device_count() const { return options.replicas * devices_per_replica(); }
+  [[nodiscard]] std::int64_t workspace_bytes() const {
+    return options.workspace_bytes + branch_bytes;
+  }
   [[nodiscard]] bool sharded() const { return options.shard_optimizer && options.replicas > 1; }
   /// Whether batch norm's runs span replicas.
   [[nodiscard]] bool shares_runs() const { return rows[0][0].runs.ranks > 1; }

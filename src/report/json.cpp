@@ -128,6 +128,7 @@ std::string csv_cell(const Json& value) {
 std::string to_json(const Plan& plan) {
   Json json;
   double bytes_per_row = 0;
+  double with_l2 = 0;
   for (const StageInfo& stage : plan.stages()) {
     json["stages"].push_back({{"first_layer", stage.first_layer},
                               {"last_layer", stage.last_layer},
@@ -137,8 +138,11 @@ std::string to_json(const Plan& plan) {
                               {"flops_per_row", stage.flops_per_row},
                               {"bytes_per_row", stage.bytes_per_row}});
     bytes_per_row += stage.bytes_per_row;
+    with_l2 += stage.bytes_per_row_with_l2;
   }
   json["bytes_per_row"] = bytes_per_row;
+  json["bytes_per_row_with_l2"] = with_l2;
+  json["kernels_per_step"] = plan.kernels_per_step();
   for (int replica = 0; replica < plan.options().replicas; ++replica) {
     json["micro_batch_rows"].push_back(plan.micro_batch_rows(replica));
   }

@@ -21,8 +21,9 @@ std::string stages_table(const Plan& plan) {
                     fmt::format("{:.2f}", stage.bytes_per_row / 1e6), std::to_string(stage.slots)});
     bytes_per_row += stage.bytes_per_row;
   }
-  return fmt::format("{}a row moves {:.2f} MB to and from device memory\n",
-                     support::table_text(rows), bytes_per_row / 1e6);
+  return fmt::format(
+      "{}a row moves {:.2f} MB to and from device memory; a step takes {} GPU kernels\n",
+      support::table_text(rows), bytes_per_row / 1e6, plan.kernels_per_step());
 }
 
 /// "2 x 3 rows, 1 x 2 rows" for micro-batches of 3, 3 and 2 rows.

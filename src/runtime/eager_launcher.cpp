@@ -13,8 +13,7 @@ using planning::SegmentKind;
 
 bool EagerLauncher::can_capture(SegmentKind segment, const Command& command) const {
   return std::ranges::all_of(program_.instructions(segment, command), [&](const Instruction& each) {
-    return each.kind == InstructionKind::sum ||
-           program_.network.nodes[each.node].signature().support.graphs;
+    return !each.layer || each.layer->signature().support.graphs;
   });
 }
 
@@ -22,9 +21,12 @@ void EagerLauncher::enqueue(SegmentKind segment, const Command& command) {
   const int device = command.device();
   core::Ops& ops = resources_.ops(device);
   if (command.kind == CommandKind::compute) {
-    for (const Instruction& instruction : program_.instructions(segment, command)) {
-      enqueue_instruction(segment, command, instruction);
-    }
+    const auto enqueue_all = [&] {
+      for (const Instruction& instruction : program_.instructions(segment, command)) {
+        enqueue_instruction(segment, command, instruction);
+      }
+    };
+    ops.overlap(std::cref(enqueue_all));
   } else if (command.kind == CommandKind::squares) {
     const planning::StageLayout& stage = program_.stages[command.stage];
     const planning::Share& share = program_.share_of(command);
@@ -78,28 +80,34 @@ void EagerLauncher::enqueue_instruction(SegmentKind segment, const Command& comm
   bind(pass_.inputs, instruction.inputs);
   bind(pass_.saved, instruction.saved);
   bind(pass_.input_gradients, instruction.input_gradients);
-  bind_state(command, instruction.node);
+  bind_state(command, instruction);
   pass_.device = &resources_.device(command.device()).info();
   pass_.stream = &resources_.stream(command.stream);
   pass_.precision = program_.options.precision;
   pass_.workspace = resources_.at(command.device(), program_.layout_of(command.device()).workspace);
-  node.layer->run(instruction.pass(), pass_);
+  instruction.layer->run(instruction.pass(), pass_);
 }
 
-void EagerLauncher::bind_state(const Command& command, int node) {
+void EagerLauncher::bind_state(const Command& command, const Instruction& instruction) {
   const int device = command.device();
   const planning::StageLayout& stage = program_.stages[command.stage];
-  const planning::NodeLayout& layout = program_.nodes[node];
+  using planning::NodeLayout;
   const auto bind = [&](auto& addresses, std::int64_t flat,
-                        const std::vector<std::int64_t>& offsets) {
+                        std::vector<std::int64_t> NodeLayout::*offsets) {
     addresses.clear();
-    for (std::size_t i = 0; flat != kNone && i < offsets.size(); ++i) {
-      addresses.push_back(resources_.at<float>(device, flat) + offsets[i]);
+    for (const int node : {instruction.node, instruction.inner}) {
+      if (flat == kNone || node == kNone) {
+        return;
+      }
+      for (const std::int64_t offset : program_.nodes[node].*offsets) {
+        addresses.push_back(resources_.at<float>(device, flat) + offset);
+      }
     }
   };
-  bind(pass_.parameters, stage.weights, layout.parameters);
-  bind(pass_.gradients, stage.gradients, layout.parameters);
-  bind(pass_.statistics, stage.statistics, layout.statistics);
+  bind(pass_.parameters, stage.weights, &NodeLayout::parameters);
+  bind(pass_.gradients, stage.gradients, &NodeLayout::parameters);
+  bind(pass_.statistics, stage.statistics, &NodeLayout::statistics);
+  const NodeLayout& layout = program_.nodes[instruction.node];
   if (layout.parameters.empty()) {
     pass_.weight = nullptr;
   } else if (stage.rounded_weights == kNone) {

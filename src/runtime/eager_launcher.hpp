@@ -21,7 +21,7 @@ class EagerLauncher {
  private:
   void enqueue_instruction(planning::SegmentKind segment, const planning::Command& command,
                            const planning::Instruction& instruction);
-  void bind_state(const planning::Command& command, int node);
+  void bind_state(const planning::Command& command, const planning::Instruction& instruction);
   void enqueue_update(const planning::Command& command) const;
   void enqueue_refresh(const planning::Command& command) const;
 

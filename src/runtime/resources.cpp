@@ -60,7 +60,7 @@ Resources::Resources(const planning::Program& program, const Devices& devices,
   if (!first_device().traits().host_memory) {
     for (int index = local_.first_device; index < local_.end_device; ++index) {
       workspaces.push_back(
-          arenas_.emplace_back(device(index).allocate(program.options.workspace_bytes)).get());
+          arenas_.emplace_back(device(index).allocate(program.workspace_bytes())).get());
     }
     create_ops(options, workspaces);
   }
@@ -151,14 +151,16 @@ void Resources::create_ops(core::OpsOptions options, const std::vector<std::byte
   for (std::byte* workspace : workspaces) {
     const auto index = static_cast<int>(ops_.size());
     options.workspace = {workspace, static_cast<std::size_t>(program_.options.workspace_bytes)};
+    options.branch_workspace = {workspace + options.workspace.size(),
+                                static_cast<std::size_t>(program_.branch_bytes)};
     ops_.push_back(device(index).create_ops(compute_stream(index), options));
   }
   for (int index = 0; index < planning::kSegments; ++index) {
-    std::set<std::tuple<int, int, planning::Phase, int, int, std::int64_t>> seen;
+    std::set<std::tuple<int, int, planning::Phase, int, int, core::Runs>> seen;
     for (const planning::Command& command : program_.segments[index].commands) {
       if (command.kind == planning::CommandKind::compute && local_.owns(command.device()) &&
           seen.emplace(command.stream, command.stage, command.phase, command.first_instruction,
-                       command.end_instruction, command.rows.count)
+                       command.end_instruction, command.rows.runs)
               .second) {
         prepare(static_cast<planning::SegmentKind>(index), command);
       }
@@ -178,7 +180,12 @@ void Resources::prepare(planning::SegmentKind segment, const planning::Command& 
                          error.what());
     };
     try {
-      node.layer->prepare(ops(command.device()), instruction.pass(), command.rows.count);
+      instruction.layer->prepare(
+          instruction.pass(),
+          {.ops = &ops(command.device()),
+           .mode = segment == planning::SegmentKind::evaluate ? Mode::evaluate : Mode::train,
+           .rows = command.rows.count,
+           .runs = command.rows.runs});
     } catch (const OutOfMemory& error) {
       throw OutOfMemory(in_context(error));
     } catch (const InvalidArgument& error) {

@@ -33,7 +33,9 @@ class FaultyOps final : public Ops {
       dynamic_cast<cpu::Stream&>(stream_).enqueue(dawdle);
     }
   }
-  void spoil(BatchNormForward& args) { args.epsilon *= fault_ == Fault::wrong_epsilon ? 2 : 1; }
+  void spoil(BatchNormForward& args) {
+    args.norm.epsilon *= fault_ == Fault::wrong_epsilon ? 2 : 1;
+  }
   void spoil(Add& args) { args.count += fault_ == Fault::overrun ? 1 : 0; }
   void spoil(ReluBackward& args) {
     args.count -= fault_ == Fault::missed_tail && args.count > 1 ? 1 : 0;

@@ -78,6 +78,27 @@ TEST_F(Promise, RecomputingEqualsTraining) {
   });
 }
 
+template <typename NormCase>
+void expect_equal_variants(const Setting& setting, const char* primitive) {
+  for (const checks::Case& any : cases_of(primitive)) {
+    auto entry = std::get<NormCase>(any);
+    if (entry.extras.variant != core::NormVariant::fastest) {
+      const Call call = make_call(entry, setting.precision);
+      entry.extras.variant = core::NormVariant::fastest;
+      EXPECT_TRUE(checks::same_bits(setting.runner.run(call),
+                                    setting.runner.run(make_call(entry, setting.precision))))
+          << call.detail;
+    }
+  }
+}
+
+TEST_F(Promise, ANormsVariantsGiveTheSameBits) {
+  for_each_setting([](const Setting& setting) {
+    expect_equal_variants<checks::NormForwardCase>(setting, "fused_norm_forward");
+    expect_equal_variants<checks::NormBackwardCase>(setting, "fused_norm_backward");
+  });
+}
+
 /// Shifts each channel so that rounding alone decides the sign of its first output.
 void check_borderline_mask(const Setting& setting, std::int64_t channels) {
   constexpr std::int64_t kPositions = 5;

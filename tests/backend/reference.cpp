@@ -33,7 +33,37 @@ void for_each_tap(const core::ImageShape& in, const core::Window& window,
   }
 }
 
+/// Calls visit(offset, offset once folded, channel) for each element that folding keeps.
+void for_each_folded(const core::Folding& folding, Index rows,
+                     const std::function<void(Index, Index, Index)>& visit) {
+  for (Index i = 0; i < rows * folding.height * folding.width * folding.channels; ++i) {
+    const Index c = i % folding.channels;
+    const Index x = i / folding.channels % folding.width + folding.left;
+    const Index y = i / folding.channels / folding.width % folding.height + folding.top;
+    const Index row = i / folding.channels / folding.width / folding.height;
+    const Index line = y / folding.block_height;
+    const Index column = x / folding.block_width;
+    if (c < folding.part_channels && line < folding.folded_height &&
+        column < folding.folded_width) {
+      const Index pixel = (row * folding.folded_height + line) * folding.folded_width + column;
+      const Index part =
+          (pixel * folding.block_height + y % folding.block_height) * folding.block_width +
+          x % folding.block_width;
+      visit(i, part * folding.part_channels + c, c);
+    }
+  }
+}
+
 Expected expect(const checks::ConvCase& entry, const Call& call) {
+  if (entry.folding.height > 0) {
+    Call folded = call;
+    folded.values("result").assign(entry.shape.weight_elements(), 0);
+    const Values part = expect(checks::ConvCase{entry.shape, entry.pass}, folded).at("result");
+    Values total = call.values("result");
+    for_each_folded(entry.folding, entry.shape.out_channels,
+                    [&](Index to, Index from, Index /*channel*/) { total[to] += part[from]; });
+    return {{"result", total}};
+  }
   const Index inputs = entry.shape.input.channels;
   const Index outputs = entry.shape.out_channels;
   const Index taps = Index{entry.shape.window.height} * entry.shape.window.width;
@@ -173,6 +203,14 @@ Expected expect(const core::ColumnCopy& entry, const Call& call) {
 Expected expect(const core::InputConversion& entry, const Call& call) {
   const Values& x = call.values("x");
   Values y(entry.positions * entry.padded_channels);
+  if (const core::Folding& folding = entry.folding; folding.height > 0) {
+    const Index rows = entry.positions / folding.folded_height / folding.folded_width;
+    for_each_folded(folding, rows, [&](Index from, Index to, Index c) {
+      const Index k = entry.per_channel ? c : 0;
+      y[to] = x[from] * entry.scale[k] + entry.shift[k];
+    });
+    return {{"y", y}};
+  }
   for (Index p = 0; p < entry.positions; ++p) {
     for (Index c = 0; c < entry.channels; ++c) {
       const Index k = entry.per_channel ? c : 0;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "backend/reference.hpp"
 
@@ -41,9 +42,64 @@ std::vector<RunColumn> run_columns(const NormCase& entry) {
   return columns;
 }
 
+/// The call with the shortcut's buffers in the places of the norm's.
+checks::Call shortcut_of(checks::Call call) {
+  for (const auto& [name, buffer] : checks::Buffers(call.buffers)) {
+    if (name.ends_with('2')) {
+      call.buffers[name.substr(0, name.size() - 1)] = buffer;
+    }
+  }
+  return call;
+}
+
+Expected with_shortcut(Expected out, const Expected& shortcut) {
+  for (const auto& [name, values] : shortcut) {
+    out[name + "2"] = values;
+  }
+  return out;
+}
+
+template <typename NormCase>
+checks::PoolCase pooling_of(const NormCase& entry, bool backward) {
+  core::PoolShape pool = entry.extras.pool;
+  pool.input.rows = entry.runs.rows;
+  return {pool, true, backward};
+}
+
+/// One part after the other.
+Expected expect_fused(checks::NormForwardCase entry, checks::Call call) {
+  const checks::PoolCase pooling = pooling_of(entry, false);
+  if (std::exchange(entry.extras, {}).pools()) {
+    Expected out = test::expect(entry, call);
+    call.values("x") = out.extract("y").mapped();
+    out.merge(reference(pooling, call));
+    return out;
+  }
+  checks::NormForwardCase plain = entry;
+  plain.relu = plain.residual = false;
+  Expected shortcut = test::expect(plain, shortcut_of(call));
+  call.buffers["residual"].values = shortcut.extract("y").mapped();
+  return with_shortcut(test::expect(entry, call), shortcut);
+}
+
+Expected expect_fused(checks::NormBackwardCase entry, checks::Call call) {
+  const checks::PoolCase pooling = pooling_of(entry, true);
+  if (std::exchange(entry.extras, {}).pools()) {
+    call.values("term1") = reference(pooling, call).at("dx");
+    return test::expect(entry, call);
+  }
+  Expected out = test::expect(entry, call);
+  call.values("term1") = out.extract("dresidual").mapped();
+  entry.relu = entry.residual = false;
+  return with_shortcut(out, test::expect(entry, shortcut_of(call)));
+}
+
 }  // namespace
 
 Expected expect(const checks::NormForwardCase& entry, const checks::Call& call) {
+  if (entry.extras.shortcut || entry.extras.pools()) {
+    return expect_fused(entry, call);
+  }
   const checks::Values& x = call.values("x");
   const double momentum = checks::kNormMomentum;
   Expected out{{"y", entry.residual ? call.values("residual") : checks::Values(x.size())}};
@@ -97,6 +153,9 @@ Expected expect(const checks::NormForwardCase& entry, const checks::Call& call) 
 }
 
 Expected expect(const checks::NormBackwardCase& entry, const checks::Call& call) {
+  if (entry.extras.shortcut || entry.extras.pools()) {
+    return expect_fused(entry, call);
+  }
   const checks::Values& x = call.values("x");
   const checks::Values* y = call.has("y") ? &call.values("y") : nullptr;
   checks::Values dy = call.values("term1");

@@ -3,7 +3,8 @@ millrace_library(millrace_cuda
   SOURCES
     autotune_cache.cpp collective.cpp collective_checks.cpp context.cpp conv_graph.cpp conv_plans.cpp
     convolutions.cpp descriptor.cpp device.cpp engine_chooser.cpp engine_trial.cpp fastest.cpp
-    gemm.cpp inventory.cpp link.cpp ops.cpp sensor.cpp status.cpp stream.cpp watchdog.cpp
+    gemm.cpp inventory.cpp link.cpp norm_trial.cpp ops.cpp race.cpp sensor.cpp status.cpp
+    stream.cpp watchdog.cpp weight_gradients.cpp
   LINKS millrace_core ${CMAKE_DL_LIBS})
 target_include_directories(millrace_cuda SYSTEM PRIVATE ${MILLRACE_CUDA_INCLUDE_DIRS})
 set_target_properties(millrace_cuda PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -30,12 +30,14 @@ bool starts_like_cache(std::istream& file) {
 }  // namespace
 
 std::optional<std::string> AutotuneCache::find(const std::string& key) {
-  const Choices choices = read().value_or(Choices{});
+  Choices choices = read().value_or(Choices{});
+  choices.insert(own_.begin(), own_.end());
   const auto choice = choices.find(key);
   return choice != choices.end() ? std::optional(choice->second) : std::nullopt;
 }
 
 void AutotuneCache::store(const std::string& key, const std::string& engine) {
+  own_[key] = engine;
   // Read again, to keep what others have added while this choice was being timed.
   std::optional<Choices> choices = read();
   if (!choices) {

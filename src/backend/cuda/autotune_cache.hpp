@@ -9,8 +9,8 @@
 
 namespace millrace::cuda {
 
-/// The engines that timing chose, in a JSON file that devices and processes may share. Trouble with
-/// the file is one warning, never an error. An empty path stands for no file.
+/// The engines and variants that timing chose, in a JSON file that devices and processes may share.
+/// Trouble with the file is one warning, never an error. An empty path stands for no file.
 class AutotuneCache {
  public:
   AutotuneCache(std::filesystem::path path, WarningHandler on_warning)
@@ -29,6 +29,7 @@ class AutotuneCache {
 
   std::filesystem::path path_;
   WarningHandler on_warning_;
+  Choices own_;  ///< What was stored here, which is known even without the file.
   bool warned_ = false;
 };
 

@@ -97,8 +97,7 @@ Engine ConvPlans::first_that_works(const ConvProblem& problem, EngineTrial& tria
 
 Engine ConvPlans::tune(const ConvProblem& problem, EngineTrial& trial,
                        const std::string& cache_path) {
-  const WarningHandler warn = [this](const std::string& message) { device_.warn(message); };
-  AutotuneCache& cache = caches_.try_emplace(cache_path, cache_path, warn).first->second;
+  AutotuneCache& cache = device_.choices(cache_path);
   const Gpu& gpu = device_.gpu();
   const std::string key = fmt::format("{} with {} multiprocessors; cuDNN {}; workspace {}; {}",
                                       gpu.info.description, gpu.multiprocessors, cudnnGetVersion(),

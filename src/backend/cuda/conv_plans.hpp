@@ -4,7 +4,6 @@
 #include <string>
 #include <tuple>
 
-#include "backend/cuda/autotune_cache.hpp"
 #include "backend/cuda/engine_trial.hpp"
 
 namespace millrace::cuda {
@@ -43,7 +42,6 @@ class ConvPlans {
   std::map<std::tuple<std::string, std::int64_t, bool>, Engine> engines_;
   std::map<std::string, Engine> favourites_;
   std::map<std::pair<std::string, std::int64_t>, std::vector<Engine>> one_of_each_;
-  std::map<std::string, AutotuneCache> caches_;
 };
 
 }  // namespace millrace::cuda

@@ -22,7 +22,7 @@ void Convolutions::prepare(const core::ConvShape& shape, core::PassKind pass) {
                   name_of(problem), support::format_bytes(scratch));
   }
   if (!handle_) {
-    open_handle();
+    handle_ = open_cudnn(device_, stream_);
   }
   std::byte* workspace = options_.workspace.data() + scratch;
   const TrialSite site{&stream_, handle_.get(), workspace};
@@ -74,21 +74,29 @@ Convolutions::Prepared& Convolutions::require(const core::ConvShape& shape, core
   return *prepared;
 }
 
-void Convolutions::run(const core::Convolution& args, const std::function<void(const void*)>& add) {
-  const auto& [shape, pass, first, second, result] = args;
+const Engine* Convolutions::only_engine(const core::ConvShape& shape, core::PassKind pass) {
+  const std::vector<Piece>& pieces = require(shape, pass).pieces;
+  return pieces.size() == 1 ? pieces.front().engine : nullptr;
+}
+
+void Convolutions::run(const core::Convolution& args, const Detour& detour,
+                       const std::function<void(const void*)>& add) {
+  const auto& [shape, pass, first, second, result, folding] = args;
+  const std::byte* part = detour.part != nullptr ? detour.part : options_.workspace.data();
+  const bool elsewhere = detour.handle != nullptr;
   const ConvOperands operands =
-      pass == core::PassKind::forward ? ConvOperands{.x = first, .w = second, .y = result}
-      : pass == core::PassKind::input_gradient
-          ? ConvOperands{.x = result, .w = second, .y = first}
-          : ConvOperands{.x = first, .w = options_.workspace.data(), .y = second};
+      pass == core::PassKind::forward          ? ConvOperands{.x = first, .w = second, .y = result}
+      : pass == core::PassKind::input_gradient ? ConvOperands{.x = result, .w = second, .y = first}
+                                               : ConvOperands{.x = first, .w = part, .y = second};
   const Prepared& prepared = require(shape, pass);
   for (const Piece& piece : prepared.pieces) {
     device_.context().call("cudnnBackendExecute", [&] {
-      return execute_conv(handle_.get(), device_.gpu().ordinal, piece.engine->plan,
+      return execute_conv(elsewhere ? detour.handle : handle_.get(), device_.gpu().ordinal,
+                          piece.engine->plan,
                           {.x = static_cast<const std::byte*>(operands.x) + piece.x_offset,
                            .w = operands.w,
                            .y = static_cast<const std::byte*>(operands.y) + piece.y_offset,
-                           .workspace = prepared.workspace});
+                           .workspace = elsewhere ? detour.workspace : prepared.workspace});
     });
     if (pass == core::PassKind::weight_gradient) {
       add(operands.w);
@@ -96,11 +104,11 @@ void Convolutions::run(const core::Convolution& args, const std::function<void(c
   }
 }
 
-void Convolutions::open_handle() {
-  const Context& context = device_.context();
+Owned<cudnnHandle_t> open_cudnn(const CudaDevice& device, core::Stream& stream) {
+  const Context& context = device.context();
   auto handle = context.create<cudnnHandle_t>("cudnnCreate", cudnnCreate, cudnnDestroy);
-  context.call("cudnnSetStream", [&] { return cudnnSetStream(handle.get(), handle_of(stream_)); });
-  handle_ = std::move(handle);
+  context.call("cudnnSetStream", [&] { return cudnnSetStream(handle.get(), handle_of(stream)); });
+  return handle;
 }
 
 }  // namespace millrace::cuda

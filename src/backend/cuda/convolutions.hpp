@@ -7,6 +7,9 @@
 
 namespace millrace::cuda {
 
+/// A cuDNN handle that is bound to the stream.
+[[nodiscard]] Owned<cudnnHandle_t> open_cudnn(const CudaDevice& device, core::Stream& stream);
+
 /// The convolutions of one stream, through a cuDNN handle that is bound to it.
 class Convolutions {
  public:
@@ -17,10 +20,20 @@ class Convolutions {
   /// See Ops::next_conv_engine.
   std::optional<core::ConvEngine> next_engine(const core::ConvShape& shape, core::PassKind pass);
 
-  /// cuDNN has no engine that adds bfloat16 products to an fp32 tensor. So a weight gradient goes
-  /// to the start of the workspace, in the activation type, and `add` is called with it for each
-  /// piece of the rows.
-  void run(const core::Convolution& args, const std::function<void(const void*)>& add);
+  /// Null if the pass takes several calls.
+  [[nodiscard]] const Engine* only_engine(const core::ConvShape& shape, core::PassKind pass);
+
+  /// Other places for a weight gradient than the stream's own. Each is optional.
+  struct Detour {
+    std::byte* part;
+    cudnnHandle_t handle;
+    std::byte* workspace;
+  };
+
+  /// A weight gradient goes to the start of the workspace, in the activation type, and `add` is
+  /// called with it for each piece of the rows.
+  void run(const core::Convolution& args, const Detour& detour = {},
+           const std::function<void(const void*)>& add = {});
 
  private:
   /// Some consecutive rows, which take one call.
@@ -41,7 +54,6 @@ class Convolutions {
 
   [[nodiscard]] Prepared* find(const core::ConvShape& shape, core::PassKind pass);
   [[nodiscard]] Prepared& require(const core::ConvShape& shape, core::PassKind pass);
-  void open_handle();
 
   CudaDevice& device_;
   core::Stream& stream_;

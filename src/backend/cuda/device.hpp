@@ -1,10 +1,12 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
 
+#include "backend/cuda/autotune_cache.hpp"
 #include "backend/cuda/context.hpp"
 #include "backend/cuda/inventory.hpp"
 #include "backend/cuda/watchdog.hpp"
@@ -56,6 +58,12 @@ class CudaDevice final : public core::Device, private Watchdog::Subject {
   /// Shared by all of the device's Ops. cuDNN starts on the first call.
   [[nodiscard]] ConvPlans& conv_plans();
 
+  /// What timing has chosen, here or in an earlier run that had the same file.
+  [[nodiscard]] AutotuneCache& choices(const std::string& path) {
+    return choices_.try_emplace(path, path, [this](const std::string& text) { warn(text); })
+        .first->second;
+  }
+
   /// What a collective on this GPU must wait for, since NCCL may deadlock if two overlap.
   struct LastCollective {
     std::unique_ptr<core::Event> event;
@@ -75,6 +83,7 @@ class CudaDevice final : public core::Device, private Watchdog::Subject {
   std::atomic<bool> warned_of_queues_ = false;
   std::string corrupting_peer_;
   std::unique_ptr<ConvPlans> conv_plans_;
+  std::map<std::string, AutotuneCache> choices_;
   std::set<int> connected_;
   LastCollective last_collective_;
 };

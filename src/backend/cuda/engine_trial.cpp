@@ -9,7 +9,7 @@
 #include <cstring>
 #include <limits>
 
-#include "backend/cuda/fastest.hpp"
+#include "backend/cuda/race.hpp"
 #include "backend/cuda/stream.hpp"
 #include "core/random.hpp"
 #include "support/text.hpp"
@@ -21,7 +21,6 @@ namespace {
 constexpr float kTrialTolerance = 1.0F / 32;
 /// Random factors can cancel and leave nothing to check, so the best of these many draws is used.
 constexpr std::uint64_t kFactorDraws = 8;
-constexpr int kCallsInAGraph = 4;
 
 /// One of a convolution's five axes. Arrays hold an entry for the input, the weights and the
 /// output.
@@ -187,37 +186,12 @@ const Engine& EngineTrial::fastest(const std::vector<Engine>& engines) {
       return kernels::fill_noise(queue_, values_[tensor].elements(), tensors_[tensor].get());
     });
   }
-  core::Stream& stream = *site_.stream;
-  std::vector<std::function<void()>> runs;
-  std::vector<std::unique_ptr<core::Event>> marks;
-  marks.push_back(device_.create_event(core::EventKind::timing));
+  std::vector<std::function<void()>> ways;
+  ways.reserve(engines.size());
   for (const Engine& engine : engines) {
-    marks.push_back(device_.create_event(core::EventKind::timing));
-    std::function<void()>& run = runs.emplace_back([this, &engine] {
-      for (int call = 0; call < kCallsInAGraph; ++call) {
-        execute(engine);
-      }
-    });
-    try {
-      run = [&stream, graph = std::shared_ptr(stream.capture(run))] { stream.launch(*graph); };
-    } catch (const DeviceError&) {
-      continue;  // A step could not capture it either, so it is timed as that would run it.
-    }
+    ways.emplace_back([this, &engine] { execute(engine); });
   }
-  return engines[choose_fastest(engines.size(), [&](const std::vector<std::size_t>& field) {
-    runs[field.back()]();  // Keeps the GPU busy while the host enqueues what is timed.
-    stream.record(*marks[0]);
-    for (std::size_t place = 0; place < field.size(); ++place) {
-      runs[field[place]]();
-      stream.record(*marks[place + 1]);
-    }
-    stream.synchronize();
-    std::vector<double> seconds;
-    for (std::size_t place = 0; place < field.size(); ++place) {
-      seconds.push_back(marks[place + 1]->seconds_since(*marks[place]));
-    }
-    return seconds;
-  })];
+  return engines[race(device_, *site_.stream, ways)];
 }
 
 }  // namespace millrace::cuda

@@ -30,7 +30,7 @@ Gemm::Gemm(const Context& context, cudaStream_t stream, const core::OpsOptions& 
 }
 
 void Gemm::run(const core::Linear& args) {
-  const auto& [shape, pass, first, second, result] = args;
+  const auto& [shape, pass, first, second, result, folding] = args;
   if (pass == core::PassKind::forward) {
     multiply({first, shape.inputs, CUBLAS_OP_N}, {second, shape.inputs, CUBLAS_OP_T}, shape.rows,
              shape.outputs, shape.inputs, result, false);

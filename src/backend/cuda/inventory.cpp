@@ -87,6 +87,7 @@ Gpu inspect(int ordinal, int count) {
   }
   gpu.capability = properties.major * 10 + properties.minor;
   gpu.multiprocessors = properties.multiProcessorCount;
+  gpu.l2_bytes = properties.l2CacheSize;
   gpu.info.description = properties.name;
   gpu.info.total_bytes = static_cast<std::int64_t>(properties.totalGlobalMem);
   gpu.info.problem = problem_with(gpu.capability);

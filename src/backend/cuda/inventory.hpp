@@ -15,6 +15,7 @@ struct Gpu {
   int ordinal = 0;
   int capability = 0;  ///< 90 for sm_90.
   int multiprocessors = 0;
+  std::int64_t l2_bytes = 0;
   std::string bus_id;  ///< The MIG slices of one card share it.
 };
 

@@ -1,8 +1,11 @@
 #include "backend/cuda/ops.hpp"
 
-#include "backend/cuda/convolutions.hpp"
+#include <algorithm>
+
 #include "backend/cuda/gemm.hpp"
+#include "backend/cuda/norm_trial.hpp"
 #include "backend/cuda/stream.hpp"
+#include "backend/cuda/weight_gradients.hpp"
 #include "kernels/cuda/launchers.hpp"
 
 namespace millrace::cuda {
@@ -13,16 +16,36 @@ static_assert(kernels::kScratchBytes <= core::kMinimumWorkspace);
 class CudaOps final : public core::Ops {
  public:
   CudaOps(CudaDevice& device, core::Stream& stream, const core::OpsOptions& options)
-      : context_(device.context()),
+      : device_(device),
+        stream_(stream),
+        context_(device.context()),
+        choices_(device.choices(options.autotune_cache)),
         queue_{.stream = handle_of(stream),
                .dtype = core::activation_dtype(options.precision),
                .multiprocessors = device.gpu().multiprocessors,
-               .scratch = options.workspace.data()},
+               .scratch = options.workspace.data(),
+               .cache_bytes = static_cast<std::int64_t>(
+                   core::kUsableCache * static_cast<double>(device.gpu().l2_bytes))},
         gemm_(context_, queue_.stream, options),
-        convolutions_(device, stream, options) {}
+        convolutions_(device, stream, options),
+        weight_gradients_(device, stream, queue_, convolutions_, options.branch_workspace) {}
+
+  void overlap(const std::function<void()>& enqueue) override {
+    weight_gradients_.overlap(enqueue);
+  }
+
+  void prepare_norm(const core::NormProblem& problem) override {
+    if (variant_for(problem) == core::NormVariant::fastest) {
+      norms_.emplace_back(problem,
+                          choose_norm_variant(device_, stream_, queue_, problem, choices_));
+    }
+  }
 
   void prepare_conv(const core::ConvShape& shape, core::PassKind pass) override {
     convolutions_.prepare(shape, pass);
+    if (pass == core::PassKind::weight_gradient) {
+      weight_gradients_.prepare(shape);
+    }
   }
   std::optional<core::ConvEngine> next_conv_engine(const core::ConvShape& shape,
                                                    core::PassKind pass) override {
@@ -35,25 +58,38 @@ class CudaOps final : public core::Ops {
 
  private:
   template <typename Args>
-  void enqueue(const Args& args) {
+  void enqueue(Args args) {
+    if constexpr (requires { args.variant; }) {
+      if (args.variant == core::NormVariant::fastest) {
+        args.variant = variant_for(kernels::problem_of(args));
+      }
+    }
     context_.call(Args::kName, [&] { return kernels::run(queue_, args); });
   }
 
   void enqueue(const core::Linear& args) { gemm_.run(args); }
 
   void enqueue(const core::Convolution& args) {
-    convolutions_.run(args, [&](const void* part) {
-      context_.call("conv_weight_gradient", [&] {
-        return kernels::accumulate(queue_, args.shape.weight_elements(), part,
-                                   static_cast<float*>(args.result));
-      });
-    });
+    args.pass == core::PassKind::weight_gradient ? weight_gradients_.run(args)
+                                                 : convolutions_.run(args);
   }
 
+  [[nodiscard]] core::NormVariant variant_for(const core::NormProblem& problem) const {
+    const auto found = std::ranges::find(norms_, problem, &ChosenNorm::first);
+    return found != norms_.end() ? found->second : core::NormVariant::fastest;
+  }
+
+  using ChosenNorm = std::pair<core::NormProblem, core::NormVariant>;
+
+  CudaDevice& device_;
+  core::Stream& stream_;
   Context context_;
+  AutotuneCache& choices_;
   kernels::Queue queue_;
   Gemm gemm_;
   Convolutions convolutions_;
+  WeightGradients weight_gradients_;
+  std::vector<ChosenNorm> norms_;
 };
 
 }  // namespace

@@ -61,6 +61,8 @@ constexpr double kExact = 0;
 constexpr double kFewOperations = 4 * 0x1p-24;
 constexpr double kShortSum = 16 * 0x1p-24;
 constexpr double kLongSum = 32 * 0x1p-24;
+/// For a result that was rounded to bfloat16 on its way.
+constexpr double kBfloat16Rounding = 0x1p-8;
 
 struct Call {
   Precision precision = Precision::fp32;
@@ -68,6 +70,8 @@ struct Call {
   double tolerance = kExact;
   Buffers buffers;
   std::function<void(core::Ops&)> prepare;  ///< Optional.
+  /// Optional: fills buffers whose layout only the device knows.
+  std::function<void(core::Ops&, const Addresses&)> before;
   std::function<void(core::Ops&, const Addresses&)> launch;
   std::function<void(Buffers&)> unpack;  ///< Optional: splits an output of structs into fields.
 

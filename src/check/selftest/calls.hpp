@@ -26,6 +26,9 @@ void fill(Call& call, const UpdateCase& entry);
 /// "2x9x9x16, window 3x3, stride 2x2, padding 1x1", for a call's detail.
 std::string describe(const core::ImageShape& image, const core::Window& window);
 
+/// Winners that max pooling could have found.
+Values draw_winners(const core::PoolShape& shape);
+
 /// ", word" if `present`, for a call's detail.
 inline std::string option(bool present, const char* word) {
   return present ? std::string(", ") + word : "";

@@ -9,25 +9,6 @@
 namespace millrace::checks {
 namespace {
 
-/// Any position of each window that lies inside the image.
-Values draw_winners(const core::PoolShape& shape) {
-  const core::ImageShape out = shape.output();
-  const core::Window& window = shape.window;
-  Values winners = integers("winners", out.elements(), std::int64_t{window.height} * window.width);
-  for (std::int64_t i = 0; i < out.elements(); ++i) {
-    const std::int64_t pixel = i / out.channels;
-    const std::int64_t top =
-        pixel / out.width % out.height * window.stride_height - window.pad_height;
-    const std::int64_t left = pixel % out.width * window.stride_width - window.pad_width;
-    const auto drawn = static_cast<std::int64_t>(winners[i]);
-    const std::int64_t row = std::clamp(drawn / window.width, -top, shape.input.height - 1 - top);
-    const std::int64_t column =
-        std::clamp(drawn % window.width, -left, shape.input.width - 1 - left);
-    winners[i] = static_cast<double>(row * window.width + column);
-  }
-  return winners;
-}
-
 void fill_pool_forward(Call& call, const PoolCase& entry) {
   call.input("x", entry.shape.input.elements());
   call.output("y", entry.shape.output().elements());
@@ -65,6 +46,24 @@ void fill_pool_backward(Call& call, const PoolCase& entry) {
 }
 
 }  // namespace
+
+Values draw_winners(const core::PoolShape& shape) {
+  const core::ImageShape out = shape.output();
+  const core::Window& window = shape.window;
+  Values winners = integers("winners", out.elements(), std::int64_t{window.height} * window.width);
+  for (std::int64_t i = 0; i < out.elements(); ++i) {
+    const std::int64_t pixel = i / out.channels;
+    const std::int64_t top =
+        pixel / out.width % out.height * window.stride_height - window.pad_height;
+    const std::int64_t left = pixel % out.width * window.stride_width - window.pad_width;
+    const auto drawn = static_cast<std::int64_t>(winners[i]);
+    const std::int64_t row = std::clamp(drawn / window.width, -top, shape.input.height - 1 - top);
+    const std::int64_t column =
+        std::clamp(drawn % window.width, -left, shape.input.width - 1 - left);
+    winners[i] = static_cast<double>(row * window.width + column);
+  }
+  return winners;
+}
 
 std::string describe(const core::ImageShape& image, const core::Window& window) {
   return fmt::format("{}x{}x{}x{}, window {}x{}, stride {}x{}, padding {}x{}", image.rows,
@@ -146,10 +145,14 @@ void fill(Call& call, const core::ColumnCopy& entry) {
 }
 
 void fill(Call& call, const core::InputConversion& entry) {
-  const std::int64_t count = entry.positions * entry.channels;
-  call.detail = fmt::format("{}x{} {} to {} channels{}", entry.positions, entry.channels,
-                            to_string(entry.dtype), entry.padded_channels,
-                            option(entry.per_channel, "per channel"));
+  const core::Folding& folding = entry.folding;
+  const std::int64_t count =
+      folding.height > 0 ? entry.positions / folding.folded(1).pixels() * folding.row_elements()
+                         : entry.positions * entry.channels;
+  call.detail =
+      fmt::format("{}x{} {} to {} channels{}{}", entry.positions, entry.channels,
+                  to_string(entry.dtype), entry.padded_channels,
+                  option(entry.per_channel, "per channel"), option(folding.height > 0, "folded"));
   call.tolerance = kFewOperations;
   call.set("x", Role::input, entry.dtype,
            entry.dtype == DType::uint8 ? integers("x", count, 256) : normal("x", count, 0, 100));

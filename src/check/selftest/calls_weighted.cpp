@@ -9,8 +9,6 @@ namespace {
 
 /// TF32 keeps 11 significant bits of both factors, and may truncate.
 constexpr double kTf32Product = 0x1p-9;
-/// A pass through bfloat16 scratch memory.
-constexpr double kBfloat16Rounding = 0x1p-8;
 
 struct ProductSizes {
   std::int64_t x;
@@ -36,14 +34,18 @@ void fill(Call& call, const ConvCase& entry) {
   const core::ConvShape& shape = entry.shape;
   call.detail =
       fmt::format("{} to {} channels", describe(shape.input, shape.window), shape.out_channels);
-  fill_product(call, entry.pass,
-               {shape.input.elements(), shape.weight_elements(), shape.output().elements()});
+  const bool folded = entry.folding.height > 0;
+  call.detail += option(folded, "folded");
+  const std::int64_t weights =
+      folded ? shape.out_channels * entry.folding.row_elements() : shape.weight_elements();
+  fill_product(call, entry.pass, {shape.input.elements(), weights, shape.output().elements()});
   if (call.precision == Precision::bf16 && entry.pass == core::PassKind::weight_gradient) {
     call.tolerance = kBfloat16Rounding;
   }
   call.prepare = [entry](core::Ops& ops) { ops.prepare_conv(entry.shape, entry.pass); };
   call.launch = [entry](core::Ops& ops, const Addresses& at) {
-    ops.run(core::Convolution{entry.shape, entry.pass, at("first"), at("second"), at("result")});
+    ops.run(core::Convolution{entry.shape, entry.pass, at("first"), at("second"), at("result"),
+                              entry.folding});
   };
 }
 

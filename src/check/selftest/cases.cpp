@@ -172,6 +172,61 @@ void put_column_statistics(Table& table) {
   }
 }
 
+void put_fused_norm(Table& table, const Matrix& size, const core::Runs& runs, NormExtras extras) {
+  const bool residual = !extras.pools();
+  for (const Mode mode : {Mode::train, Mode::evaluate}) {
+    const core::Runs own = mode == Mode::train ? runs : core::Runs{runs.rows, runs.rows};
+    put(table, "fused_norm_forward",
+        NormForwardCase{size.positions, size.channels, mode, true, residual, 0.5, own, false,
+                        extras});
+  }
+  put(table, "fused_norm_backward",
+      NormBackwardCase{size.positions, size.channels, true, residual, true, runs, false, extras});
+}
+
+void put_fused_norms(Table& table) {
+  using enum core::NormVariant;
+  for (const core::NormVariant variant : {two_launches, one_launch, by_spans}) {
+    put_fused_norm(table, {700, 72}, {}, {.variant = variant});
+    put_fused_norm(table, {550, 40}, {}, {.shortcut = true, .variant = variant});
+    put_fused_norm(table, {17 * 18, 40}, {2, 2},
+                   {.pool = {{1, 17, 18, 40}, {3, 3, 2, 2, 1, 1}}, .variant = variant});
+  }
+  put_fused_norm(table, {9, 35}, {5, 2}, {.shortcut = true});
+  put(table, "fused_norm_backward",
+      NormBackwardCase{33, 8, false, true, false, {}, true, {.shortcut = true}});
+  for (const core::PoolShape& pool : {core::PoolShape{{1, 5, 7, 3}, {2, 2, 2, 2, 0, 0}},
+                                      core::PoolShape{{1, 7, 6, 36}, {3, 2, 2, 1, 1, 0}},
+                                      core::PoolShape{{1, 8, 9, 8}, {2, 2, 3, 4, 0, 0}}}) {
+    put_fused_norm(table, {pool.input.pixels(), pool.input.channels}, {5, 2}, {.pool = pool});
+  }
+}
+
+/// Two images, and the weights of a 7x7 stem at stride 2.
+void put_folding(Table& table) {
+  for (const core::Folding& image :
+       {core::Folding{18, 17, 3, 2, 2, 3, 3, 12, 12, 4},
+        core::Folding{4, 5, 1, 1, 2, 1, 0, 6, 3, 3}, core::Folding{7, 7, 8, 2, 2, 0, 0, 4, 4, 4}}) {
+    const core::ImageShape y = image.folded(3);
+    for (const DType dtype : {DType::uint8, DType::float32}) {
+      put(table, "convert_input",
+          core::InputConversion{.positions = y.pixels(),
+                                .channels = image.channels,
+                                .padded_channels = y.channels,
+                                .dtype = dtype,
+                                .per_channel = image.channels == 3,
+                                .scale = {0.5F, 0.25F, 2},
+                                .shift = {1, -2, 3},
+                                .folding = image});
+    }
+  }
+  put(table, "conv_weight_gradient",
+      ConvCase{{{2, 12, 12, 16}, 16, {4, 4}},
+               PassKind::weight_gradient,
+               false,
+               {7, 7, 8, 2, 2, 0, 0, 4, 4, 4}});
+}
+
 void put_sums(Table& table) {
   for (const std::int64_t count : kCounts) {
     for (const bool two_terms : kBoth) {
@@ -302,6 +357,8 @@ std::vector<PrimitiveCases> primitives() {
   Table table;
   put_products(table);
   put_column_statistics(table);
+  put_fused_norms(table);
+  put_folding(table);
   put_sums(table);
   put_resampling(table);
   put_movement(table);

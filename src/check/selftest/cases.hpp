@@ -17,6 +17,7 @@ struct ConvCase {
   core::ConvShape shape;
   core::PassKind pass{};
   bool every_engine = false;  ///< Not only the one that is chosen for this shape.
+  core::Folding folding{};
 };
 
 struct LinearCase {
@@ -33,6 +34,15 @@ struct BiasCase {
 constexpr float kNormMomentum = 0.1F;
 constexpr float kNormEpsilon = 1e-3F;
 
+/// What is fused to a norm beyond its add and ReLU, and how it is launched.
+struct NormExtras {
+  bool shortcut = false;  ///< The residual is a second norm's, whose buffers end in "2".
+  core::PoolShape pool{};
+  core::NormVariant variant = core::NormVariant::fastest;
+
+  [[nodiscard]] bool pools() const { return pool.input.channels > 0; }
+};
+
 struct NormForwardCase {
   std::int64_t positions = 0;
   std::int64_t channels = 0;
@@ -42,6 +52,7 @@ struct NormForwardCase {
   double input_mean = 0.5;
   core::Runs runs{};    ///< Each row has `positions`. Ranks take their turns on the one device.
   bool frozen = false;  ///< It evaluates, and saves its statistics for a backward pass.
+  NormExtras extras{};
 };
 
 struct NormBackwardCase {
@@ -52,6 +63,7 @@ struct NormBackwardCase {
   bool two_terms = false;
   core::Runs runs{};
   bool frozen = false;
+  NormExtras extras{};
 };
 
 /// `add`, or `relu_backward`.

@@ -117,6 +117,9 @@ Buffers Runner::run(const Call& call, const core::RigOptions& options) {
           latest_.by_name[names[i]] = {static_cast<std::byte*>(rig_.address(i)),
                                        size_of(call.buffers.at(names[i]).dtype)};
         }
+        if (call.before) {
+          call.before(*ops_, latest_);
+        }
         repeat(call);
       });
   stream().download(host_.get(), workspace_.get() + workspace_bytes_, kGuardBytes);

@@ -11,13 +11,19 @@ namespace {
 /// Turns a field of the batch into activations.
 class Input final : public Layer {
  public:
-  Input(const Shape& shape, std::int64_t stored_channels, const InputOptions& options) {
+  Input(const Shape& shape, const ImageLayout& layout, const InputOptions& options) {
     if (options.dtype != DType::float32 && options.dtype != DType::uint8) {
       support::fail("its type is {}; an input is float32 or uint8", to_string(options.dtype));
     }
-    conversion_.positions = positions_of(shape);
+    Shape& output = declare().output = shape;
+    output.back() = layout.channels;
+    if (layout.folding.height > 0) {
+      output = row_shape(layout.folding.folded(1));
+    }
+    conversion_.folding = layout.folding;
+    conversion_.positions = positions_of(output);
     conversion_.channels = shape.back();
-    conversion_.padded_channels = stored_channels;
+    conversion_.padded_channels = output.back();
     conversion_.dtype = options.dtype;
     conversion_.per_channel = std::max(options.mean.size(), options.deviation.size()) > 1;
     const std::int64_t entries = conversion_.per_channel ? shape.back() : 1;
@@ -35,8 +41,6 @@ class Input final : public Layer {
       declare().settings += fmt::format("{} {} {};", to_string(options.dtype), mean, deviation);
     }
     declare().recipe = options;
-    declare().output = shape;
-    declare().output.back() = stored_channels;
   }
 
   void forward(const Pass& pass) const override {
@@ -68,9 +72,9 @@ class Input final : public Layer {
 
 }  // namespace
 
-LayerPointer make_input(const Shape& shape, std::int64_t stored_channels,
+LayerPointer make_input(const Shape& shape, const ImageLayout& layout,
                         const InputOptions& options) {
-  return std::make_shared<Input>(shape, stored_channels, options);
+  return std::make_shared<Input>(shape, layout, options);
 }
 
 }  // namespace nn
@@ -81,7 +85,7 @@ Value Model::input(const std::string& name, const Shape& shape, const InputOptio
       support::fail("its shape is empty; use [1] for one number per row");
     }
     nn::require_sizes(shape);
-    node.layer = nn::make_input(shape, shape.back(), options);
+    node.layer = nn::make_input(shape, {shape.back()}, options);
     node.field = {name, options.dtype, shape};
   });
 }

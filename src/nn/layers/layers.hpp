@@ -41,10 +41,18 @@ void require_sizes(const Shape& shape);
 
 // The layers that `fuse` builds again in another form.
 
-/// An image has `stored_channels` channels in memory, of which those past the shape's are zero.
-LayerPointer make_input(const Shape& shape, std::int64_t stored_channels,
-                        const InputOptions& options);
-LayerPointer make_conv2d(const Shape& input, std::int64_t stored_channels,
+/// How an image lies in memory for the convolutions that read it.
+struct ImageLayout {
+  std::int64_t channels = 0;  ///< Those past the shape's are zero. Weights have as many.
+  core::Folding folding{};    ///< Optional, and then the image has its channels instead.
+};
+
+/// The layout that suits tensor cores, which take `multiple` channels at once. Only an image with
+/// one reader can be folded.
+ImageLayout layout_for(const Shape& image, std::int64_t multiple, const Conv2dOptions* only_reader);
+
+LayerPointer make_input(const Shape& shape, const ImageLayout& layout, const InputOptions& options);
+LayerPointer make_conv2d(const Shape& input, const ImageLayout& layout,
                          const Conv2dOptions& options);
 LayerPointer make_batch_norm(const Shape& input, const NormRecipe& recipe);
 LayerPointer make_sum(const Shape& input, int inputs, bool relu);

@@ -48,6 +48,7 @@ class MaxPool final : public Pool {
                     pool.window.height, pool.window.width, core::kMaxPoolWindow);
     }
     declare().saved = {{.row_bytes = pool.output().elements()}};
+    declare().recipe = MaxPoolRecipe{pool};
   }
 
   void forward(const Pass& pass) const override {

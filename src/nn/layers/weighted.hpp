@@ -52,7 +52,9 @@ class Weighted : public Layer {
     if (bias) {
       signature.parameters.push_back(vector_state("bias", output.back(), uniform));
       signature.cost(PassKind::forward).extra_elements = 2 * elements;
+      signature.cost(PassKind::forward).kernels = 2;
       signature.cost(PassKind::weight_gradient).extra_elements = elements;
+      signature.cost(PassKind::weight_gradient).kernels = 3;
     }
     signature.has_weight_pass = true;
     signature.output = std::move(output);

@@ -28,6 +28,7 @@ struct Term {
 
 class Generator {
  public:
+  /// Takes the results of nn::fuse_within_stages.
   Generator(const nn::Network& network, const StageGraph& graph, const CodeOptions& options)
       : nodes_(network.nodes),
         graph_(graph),
@@ -79,6 +80,10 @@ class Generator {
     code_[stage].instructions(phase).push_back(
         {.kind = InstructionKind::sum, .node = node, .output = output, .terms = {first, second}});
     return output;
+  }
+
+  [[nodiscard]] Instruction pass_of(int node, InstructionKind kind) const {
+    return {.kind = kind, .node = node, .layer = nodes_[node].layer, .inner = nodes_[node].inner};
   }
 
   /// Appends a layer's pass, in two halves if the replicas must meet in the middle of it.
@@ -164,7 +169,8 @@ class Generator {
       buffer = new_value(stage, node);
       code_[stage]
           .instructions(Phase::forward)
-          .push_back({.node = node, .inputs = {raw}, .output = buffer});
+          .push_back(
+              {.node = node, .layer = nodes_[node].layer, .inputs = {raw}, .output = buffer});
     } else {
       buffer = receive(stage, node);
     }
@@ -173,7 +179,7 @@ class Generator {
 
   Instruction forward_instruction(int stage, int node, InstructionKind kind) {
     const nn::Signature& signature = nodes_[node].signature();
-    Instruction instruction{.kind = kind, .node = node};
+    Instruction instruction = pass_of(node, kind);
     for (const int input : nodes_[node].inputs) {
       instruction.inputs.push_back(value(stage, input));
     }
@@ -243,13 +249,12 @@ class Generator {
   Instruction gradient_instruction(int stage, int node, InstructionKind kind,
                                    const nn::Reads& reads) {
     const std::vector<Term>& terms = terms_[node];
-    Instruction instruction{.kind = kind,
-                            .node = node,
-                            .inputs = std::vector<int>(nodes_[node].inputs.size(), kNone),
-                            .output = reads.output ? values_[stage].at(node) : kNone,
-                            .saved = reads.saved ? saved_[node] : std::vector<int>(),
-                            .terms = {terms[0].buffer, terms.size() > 1 ? terms[1].buffer : kNone},
-                            .key = reads.key ? upload(stage, kNone) : kNone};
+    Instruction instruction = pass_of(node, kind);
+    instruction.inputs.assign(nodes_[node].inputs.size(), kNone);
+    instruction.output = reads.output ? values_[stage].at(node) : kNone;
+    instruction.saved = reads.saved ? saved_[node] : std::vector<int>();
+    instruction.terms = {terms[0].buffer, terms.size() > 1 ? terms[1].buffer : kNone};
+    instruction.key = reads.key ? upload(stage, kNone) : kNone;
     for (std::size_t i = 0; i < reads.inputs; ++i) {
       instruction.inputs[i] = values_[stage].at(nodes_[node].inputs[i]);
     }
@@ -348,7 +353,12 @@ std::vector<int> Instruction::writes() const {
 
 std::vector<StageCode> generate_code(const nn::Network& network, const StageGraph& graph,
                                      const CodeOptions& options) {
-  return Generator(network, graph, options).take();
+  nn::Network fused = network;
+  StageGraph placed = graph;
+  if (options.runs.ranks == 1) {  // Otherwise each norm stops halfway, for the other replicas.
+    nn::fuse_within_stages(fused, placed.stage_of);
+  }
+  return Generator(fused, placed, options).take();
 }
 
 }  // namespace millrace::planning

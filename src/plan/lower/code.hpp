@@ -43,10 +43,12 @@ enum class InstructionKind : std::uint8_t {
   sum,  ///< output = the sum of `terms`, all shaped like the node's value. One term is a copy.
 };
 
-/// One pass of one node. Operands are buffers, or kNone.
+/// One pass of one node, or of two that are fused. Operands are buffers, or kNone.
 struct Instruction {
   InstructionKind kind = InstructionKind::forward;
   int node = 0;
+  nn::LayerPointer layer;  ///< Null for a sum.
+  int inner = kNone;       ///< See nn::Node.
   std::vector<int> inputs;
   int output = kNone;
   std::vector<int> saved;
@@ -62,6 +64,11 @@ struct Instruction {
     return kind == InstructionKind::input_gradient    ? nn::PassKind::input_gradient
            : kind == InstructionKind::weight_gradient ? nn::PassKind::weight_gradient
                                                       : nn::PassKind::forward;
+  }
+  /// Whether it may run beside the instructions that follow, up to the next of its kind.
+  [[nodiscard]] bool branches() const {
+    return kind == InstructionKind::weight_gradient &&
+           std::holds_alternative<Conv2dOptions>(layer->signature().recipe);
   }
   [[nodiscard]] double share_of_pass() const { return half == core::Half::both ? 1 : 0.5; }
   [[nodiscard]] std::vector<int> reads() const;

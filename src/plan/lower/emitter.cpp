@@ -47,12 +47,11 @@ Emitter::Footprint Emitter::footprint(int stage, Phase phase, int first, int end
         result.ports_written.push_back(buffer);
       }
     }
-    // Backward passes go from the last node to the first, so the range grows downwards.
-    if (writes_parameter_gradients(program_.network, instruction)) {
-      const std::vector<std::int64_t>& offsets = program_.nodes[instruction.node].parameters;
-      const nn::StateSpec& last =
-          program_.network.nodes[instruction.node].signature().parameters.back();
-      result.gradients_begin = offsets.front();
+    for (const int node : trained_nodes(program_.network, instruction)) {
+      const std::vector<std::int64_t>& offsets = program_.nodes[node].parameters;
+      const nn::StateSpec& last = program_.network.nodes[node].signature().parameters.back();
+      result.gradients_begin =
+          result.gradients_end == 0 ? offsets[0] : std::min(result.gradients_begin, offsets[0]);
       result.gradients_end = std::max(result.gradients_end, offsets.back() + padded_elements(last));
     }
   }
@@ -66,7 +65,7 @@ Range Emitter::port(const Visit& visit, int buffer) const {
 }
 
 Range Emitter::workspace(int device) const {
-  return range_at(device, program_.layout_of(device).workspace, program_.options.workspace_bytes);
+  return range_at(device, program_.layout_of(device).workspace, program_.workspace_bytes());
 }
 
 Range Emitter::host_block(std::int64_t bytes) {

@@ -8,6 +8,8 @@ namespace millrace::planning {
 namespace {
 
 constexpr std::int64_t kMostEngineWorkspace = 256 << 20;
+/// What waits there should still be in the L2 cache when it is added.
+constexpr std::int64_t kMostBranchWorkspace = 32 << 20;
 constexpr double kMostPlannedBytes = 0x1p50;
 
 /// Hands out aligned offsets, and books their sizes to one part of the report.
@@ -143,6 +145,9 @@ void size_workspace(Program& program) {
                   bytes, support::format_bytes(core::round_up(least, 1 << 20)));
   }
   bytes = core::round_up(bytes, core::kAlignment);
+  if (largest_filter > 0 && !program.options.inference_only) {
+    program.branch_bytes = std::min(bytes, kMostBranchWorkspace);
+  }
 }
 
 void place_state(const PlanOptions& options, StageLayout& stage, Arena& arena,
@@ -182,7 +187,7 @@ void place_device(Program& program, int device) {
         arena.take(program.options.replicas * size_of(DType::float64), memory.optimizer);
     layout.squares = arena.take(program.slice_count * size_of(DType::float64), memory.optimizer);
   }
-  layout.workspace = arena.take(program.options.workspace_bytes, memory.workspace);
+  layout.workspace = arena.take(program.workspace_bytes(), memory.workspace);
   layout.activations = memory.total();
 
   const auto place_code = [](const StageCode& code, int slots, int holds, std::int64_t& end) {

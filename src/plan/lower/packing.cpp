@@ -21,8 +21,13 @@ std::vector<Life> find_lives(const StageCode& code, std::int64_t rows) {
   int time = 0;
   for (const std::vector<Instruction>& instructions : code.phases) {
     const int phase_start = time;
+    std::vector<int> read_beside;
     for (const Instruction& instruction : instructions) {
-      for (const std::vector<int>& buffers : {instruction.reads(), instruction.writes()}) {
+      if (instruction.branches()) {
+        read_beside = instruction.reads();
+      }
+      for (const std::vector<int>& buffers :
+           {instruction.reads(), instruction.writes(), read_beside}) {
         for (const int buffer : buffers) {
           Life& life = lives[buffer];
           life.first = life.first == kNone ? time : life.first;

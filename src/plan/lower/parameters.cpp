@@ -35,8 +35,9 @@ void for_each_trained_part(const Program& program, int stage, const Share& share
 std::vector<Bucket> make_buckets(const Program& program, int stage, std::int64_t granule) {
   const StageCode& code = program.training[stage];
   const std::vector<Instruction>& instructions = code.instructions(code.last_phase());
+  // An inner node's gradients come before their turn, so they end no bucket.
   const auto trains = [&](const Instruction& instruction) {
-    return writes_parameter_gradients(program.network, instruction);
+    return std::ranges::count(trained_nodes(program.network, instruction), instruction.node) > 0;
   };
   const auto stage_end = program.graph.layers.begin() + program.graph.edges[stage + 1];
   const auto first = std::find_if(

@@ -174,7 +174,14 @@ void require_profile_fits(const Profile& profile, const nn::Network& network, Pr
                   to_string(precision), to_string(known.back()));
   }
   const std::vector<std::string>& measured = profile.data().layers;
-  const std::vector<std::string> wanted = layer_identities(network);
+  std::vector<std::string> wanted = layer_identities(network);
+  // How an input lies in memory is no part of the model, and its size shows in the next layer.
+  for (const int input : network.indices(nn::NodeKind::input)) {
+    if (input < std::ssize(measured) &&
+        measured[input].starts_with(network.nodes[input].name + " ")) {
+      wanted[input] = measured[input];
+    }
+  }
   if (!profile.data().roofline && measured != wanted) {
     const auto [has, needs] =
         std::mismatch(measured.begin(), measured.end(), wanted.begin(), wanted.end());
@@ -190,8 +197,10 @@ double instruction_seconds(const ProfileData& profile, int device, const nn::Net
                            Precision precision) {
   const DeviceProfile& speeds = profile.device(device);
   if (!profile.roofline && instruction.kind != InstructionKind::sum) {
-    return instruction.share_of_pass() *
-           measured_seconds(speeds, instruction.node, instruction.pass(), rows);
+    const auto seconds = [&](int node) {
+      return node == kNone ? 0 : measured_seconds(speeds, node, instruction.pass(), rows);
+    };
+    return instruction.share_of_pass() * (seconds(instruction.node) + seconds(instruction.inner));
   }
   const Work work = instruction_work(network, code, instruction, rows, precision);
   const double streaming = work.bytes / speeds.memory_bandwidth;

@@ -7,15 +7,78 @@ namespace {
 /// count, and the weights too, which every micro-batch streams again however few rows it has.
 constexpr double kFlopsPerByte = 4;
 
+constexpr double kCacheBytes = core::kUsableCache * (50 << 20);
+
+/// The launches that add some instructions' weight gradients to their sums. See Ops::overlap.
+int additions(const Program& program, std::span<const Instruction> instructions) {
+  const std::int64_t room = core::waiting_room(program.branch_bytes);
+  int launches = 0;
+  int waiting = 0;
+  std::int64_t used = 0;
+  for (const Instruction& instruction : instructions) {
+    if (!instruction.branches()) {
+      continue;
+    }
+    const nn::Signature& signature = instruction.layer->signature();
+    const std::int64_t bytes = core::round_up(
+        signature.parameters[0].stored * size_of(core::activation_dtype(program.options.precision)),
+        core::kAlignment);
+    if (const bool folded = !signature.saved.empty(); folded || bytes > room) {
+      ++launches;
+      continue;
+    }
+    if (waiting % core::kMostWaitingGradients == 0 || used + bytes > room) {
+      ++launches;
+      waiting = 0;
+      used = 0;
+    }
+    ++waiting;
+    used += bytes;
+  }
+  return launches;
+}
+
 }  // namespace
 
-bool writes_parameter_gradients(const nn::Network& network, const Instruction& instruction) {
+std::vector<int> trained_nodes(const nn::Network& network, const Instruction& instruction) {
   if (instruction.kind != InstructionKind::input_gradient) {
-    return instruction.kind == InstructionKind::weight_gradient;
+    return std::vector<int>(instruction.kind == InstructionKind::weight_gradient ? 1 : 0,
+                            instruction.node);
   }
-  const nn::Signature& signature = network.nodes[instruction.node].signature();
-  return !signature.has_weight_pass && !signature.parameters.empty() &&
-         instruction.half != core::Half::second;
+  std::vector<int> nodes{instruction.node, instruction.inner};
+  std::erase_if(nodes, [&](int node) {
+    return node == kNone || network.nodes[node].signature().has_weight_pass ||
+           network.nodes[node].signature().parameters.empty() ||
+           instruction.half == core::Half::second;
+  });
+  return nodes;
+}
+
+int instruction_kernels(const Instruction& instruction, bool evaluating) {
+  if (!instruction.layer) {
+    return 1;
+  }
+  const nn::PassCost& cost = instruction.layer->signature().cost(instruction.pass());
+  const bool only_applies =
+      cost.first_half_elements > 0 && (evaluating || instruction.half == core::Half::second);
+  return only_applies ? 1 : cost.kernels;
+}
+
+std::int64_t step_kernels(const Program& program) {
+  const bool evaluating = program.options.inference_only;
+  std::int64_t kernels = 0;
+  for (const SegmentKind segment :
+       {evaluating ? SegmentKind::evaluate : SegmentKind::forward_backward, SegmentKind::update}) {
+    for (const Command& command : program.segment(segment).commands) {
+      const std::span<const Instruction> instructions = program.instructions(segment, command);
+      kernels += command.runs_kernels() && instructions.empty() ? 1 : 0;
+      kernels += additions(program, instructions);
+      for (const Instruction& instruction : instructions) {
+        kernels += instruction_kernels(instruction, evaluating);
+      }
+    }
+  }
+  return kernels;
 }
 
 std::int64_t stored_parameters(const nn::Node& node) {
@@ -39,15 +102,24 @@ Work instruction_work(const nn::Network& network, const StageCode& code,
   }
   const nn::Node& node = network.nodes[instruction.node];
   const nn::PassKind pass = instruction.pass();
-  const nn::PassCost& cost = node.signature().cost(pass);
+  const nn::PassCost& cost = instruction.layer->signature().cost(pass);
   const auto element = static_cast<double>(size_of(core::activation_dtype(precision)));
   work.flops = cost.flops * static_cast<double>(rows);
-  work.bytes += cost.extra_elements * static_cast<double>(rows) * element;
+  const double per_element = static_cast<double>(rows) * element;
+  work.bytes += cost.extra_elements * per_element;
+  if (cost.first_half_elements > 0 && instruction.half == core::Half::both) {
+    const double span =
+        std::min(1.0, core::kTileBytes / (static_cast<double>(node.shape().back()) * element));
+    work.cached_bytes =
+        cost.extra_elements * per_element *
+        std::min(1.0, kCacheBytes / (cost.first_half_elements * per_element * span));
+  }
   // A weight gradient goes to scratch, and from there into the fp32 sum.
   const double per_parameter =
       pass == nn::PassKind::weight_gradient ? 2 * (element + sizeof(float)) : element;
   work.bytes += static_cast<double>(stored_parameters(node)) * per_parameter;
-  return {work.flops * instruction.share_of_pass(), work.bytes * instruction.share_of_pass()};
+  return {work.flops * instruction.share_of_pass(), work.bytes * instruction.share_of_pass(),
+          work.cached_bytes};
 }
 
 std::vector<double> cumulative_cost(const nn::Network& network, const StageGraph& whole,

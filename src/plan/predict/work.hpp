@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/lower/code.hpp"
+#include "plan/program.hpp"
 
 namespace millrace::planning {
 
@@ -8,10 +8,18 @@ namespace millrace::planning {
 struct Work {
   double flops = 0;
   double bytes = 0;
+  /// Those of the bytes that a norm's second half finds in an H100's L2 cache, if it runs in the
+  /// narrowest spans and the cache keeps what was used last.
+  double cached_bytes = 0;
 };
 
-/// Whether the instruction adds to the gradients of its node's parameters.
-bool writes_parameter_gradients(const nn::Network& network, const Instruction& instruction);
+/// The nodes to whose parameters' gradients the instruction adds.
+std::vector<int> trained_nodes(const nn::Network& network, const Instruction& instruction);
+
+/// The kernels that a GPU runs for an instruction, or for a step of all devices. A call of cuDNN or
+/// cuBLAS counts as one, and a norm has two launches. Copies and collectives do not count.
+int instruction_kernels(const Instruction& instruction, bool evaluating);
+std::int64_t step_kernels(const Program& program);
 
 /// The elements that a node's parameters take when stored, without the gaps between them.
 std::int64_t stored_parameters(const nn::Node& node);

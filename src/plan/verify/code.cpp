@@ -26,8 +26,13 @@ class Occupancy {
       }
     }
     for (const std::vector<Instruction>& instructions : code_.phases) {
+      const Instruction* beside = nullptr;
       for (const Instruction& instruction : instructions) {
         play(instruction);
+        beside = instruction.branches() ? &instruction : beside;
+        if (beside != nullptr) {
+          play(*beside);  // It may still be reading.
+        }
       }
       // Between two phases other micro-batches use the scratch area.
       for (std::size_t buffer = 0; buffer < intact_.size(); ++buffer) {

@@ -61,28 +61,27 @@ TEST(CpuThreads, BatchNormAgreesToRounding) {
     const auto dy = random_floats(count, 2);
     const auto scale = random_floats(channels, 3);
     expect_any_team_agrees(1e-6, [&](const Context& context, Outputs& out) {
-      const core::BatchNormForward forward{.shape = {positions, channels},
-                                           .momentum = 0.1F,
-                                           .epsilon = 1e-5F,
-                                           .x = x.data(),
-                                           .scale = scale.data(),
-                                           .shift = scale.data(),
-                                           .running_mean = out.make("running mean", channels, 1),
-                                           .running_variance = out.make("variance", channels, 1),
-                                           .mean = out.make("mean", channels),
-                                           .inverse_deviation = out.make("inverse", channels),
-                                           .y = out.make("y", count)};
-      run(context, forward);
+      const core::Norm norm{.momentum = 0.1F,
+                            .epsilon = 1e-5F,
+                            .x = x.data(),
+                            .scale = scale.data(),
+                            .shift = scale.data(),
+                            .running_mean = out.make("running mean", channels, 1),
+                            .running_variance = out.make("variance", channels, 1),
+                            .mean = out.make("mean", channels),
+                            .inverse_deviation = out.make("inverse", channels)};
+      run(context, core::BatchNormForward{
+                       .shape = {positions, channels}, .norm = norm, .y = out.make("y", count)});
       run(context, core::BatchNormBackward{.shape = {positions, channels},
                                            .dy = {dy.data(), x.data()},
-                                           .x = x.data(),
-                                           .scale = scale.data(),
-                                           .shift = scale.data(),
-                                           .mean = forward.mean,
-                                           .inverse_deviation = forward.inverse_deviation,
-                                           .dx = out.make("dx", count),
-                                           .dscale = out.make("dscale", channels, 0),
-                                           .dshift = out.make("dshift", channels, 0)});
+                                           .norm = {.x = x.data(),
+                                                    .scale = scale.data(),
+                                                    .shift = scale.data(),
+                                                    .mean = norm.mean,
+                                                    .inverse_deviation = norm.inverse_deviation,
+                                                    .dx = out.make("dx", count),
+                                                    .dscale = out.make("dscale", channels, 0),
+                                                    .dshift = out.make("dshift", channels, 0)}});
       out.tensors.erase("mean");  // Nearly zero, so its relative error says nothing.
     });
   }
@@ -96,11 +95,11 @@ TEST(CpuThreads, BatchNormSurvivesAnOutlierAmongItsSamples) {
   const TensorMap outputs = expect_any_team_agrees(1e-6, [&](const Context& context, Outputs& out) {
     run(context, core::BatchNormForward{.shape = {kPositions, 1},
                                         .mode = Mode::recompute,
-                                        .x = x.data(),
-                                        .scale = &one,
-                                        .shift = &one,
-                                        .mean = out.make("mean", 1),
-                                        .inverse_deviation = out.make("inverse", 1),
+                                        .norm = {.x = x.data(),
+                                                 .scale = &one,
+                                                 .shift = &one,
+                                                 .mean = out.make("mean", 1),
+                                                 .inverse_deviation = out.make("inverse", 1)},
                                         .y = std::vector<float>(kPositions).data()});
   });
   const double deviation = 1e6 * std::sqrt(kPositions - 1.0) / kPositions;

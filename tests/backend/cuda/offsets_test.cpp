@@ -42,37 +42,33 @@ class HugeTensors : public Simulated {
 };
 
 TEST_F(HugeTensors, NormsAndBiasesReachTheirEnds) {
-  expect_whole_reach("batch_norm_forward", [](Bench& bench, void* x, void* residual, void* y) {
-    bench.ops().run(core::BatchNormForward{{kImages.pixels(), 64},
-                                           Mode::train,
-                                           true,
-                                           0.1F,
-                                           1e-5F,
-                                           x,
-                                           residual,
-                                           bench.zeros(64),
-                                           bench.zeros(64),
-                                           bench.zeros(64),
-                                           bench.zeros(64),
-                                           bench.zeros(64),
-                                           bench.zeros(64),
-                                           y});
-  });
-  expect_whole_reach("batch_norm_backward", [](Bench& bench, void* x, void* dy, void* dx) {
-    bench.ops().run(core::BatchNormBackward{{kImages.pixels(), 64},
-                                            true,
-                                            {dy},
-                                            x,
-                                            nullptr,
-                                            bench.zeros(64),
-                                            bench.zeros(64),
-                                            bench.zeros(64),
-                                            bench.zeros(64),
-                                            dx,
-                                            nullptr,
-                                            bench.zeros(64),
-                                            bench.zeros(64)});
-  });
+  const core::NormShape shape{128 * 128, 64, {kImages.rows, kImages.rows}};
+  const core::PoolShape pool{{1, 128, 128, 64}, {}};
+  for (const bool pools : {false, true}) {
+    expect_whole_reach("batch_norm_forward", [&](Bench& bench, void* x, void* residual, void* y) {
+      const auto vector = [&] { return bench.zeros(64); };
+      auto* bytes = bench.zeros<std::uint8_t>(kElements);
+      bench.ops().run(core::BatchNormForward{
+          .shape = shape,
+          .relu = true,
+          .norm = {0.1F, 1e-5F, x, vector(), vector(), vector(), vector(), vector(), vector()},
+          .residual = pools ? nullptr : residual,
+          .pool = pools ? pool : core::PoolShape{},
+          .y = y,
+          .mask = bytes,
+          .winners = bytes});
+    });
+    expect_whole_reach("batch_norm_backward", [&](Bench& bench, void* x, void* dy, void* dx) {
+      const auto vector = [&] { return bench.zeros(64); };
+      bench.ops().run(core::BatchNormBackward{
+          .shape = shape,
+          .relu = true,
+          .dy = {dy},
+          .norm = {x, vector(), vector(), vector(), vector(), dx, vector(), vector()},
+          .pool = pools ? pool : core::PoolShape{},
+          .winners = bench.zeros<std::uint8_t>(kElements)});
+    });
+  }
   expect_whole_reach("biases", [](Bench& bench, void* y, void* dy, void* /*unused*/) {
     bench.ops().run(core::AddBias{kImages.pixels(), 64, bench.zeros(64), y});
     bench.ops().run(core::BiasGradient{kImages.pixels(), 64, dy, bench.zeros(64)});

@@ -32,91 +32,108 @@ class Traffic : public Simulated, public testing::WithParamInterface<TrafficCase
   void* tensor() { return bench->zeros<std::byte>(tensor_bytes); }
   float* per_channel() { return bench->zeros(shape.channels); }
 
-  /// Checks the passes over a tensor that the kernels make, and that each of them that does fills
-  /// the GPU with a bounded grid.
-  void expect_passes(double reads, double writes, const std::function<void(core::Ops&)>& enqueue) {
-    const simgpu::OperationId first = simgpu::next_operation();
-    enqueue(bench->ops());
+  core::Norm norm() {
+    return {0.1F,          1e-5F,         tensor(),      per_channel(), per_channel(),
+            per_channel(), per_channel(), per_channel(), per_channel()};
+  }
+  core::NormGradient norm_gradient() {
+    return {tensor(),      per_channel(), per_channel(), per_channel(),
+            per_channel(), tensor(),      per_channel(), per_channel()};
+  }
+  std::uint8_t* bytes() { return bench->zeros<std::uint8_t>(shape.elements()); }
+
+  /// Checks the passes over a tensor that the kernels make, each counting a byte once, and that
+  /// they fill the GPU with a bounded grid.
+  void expect_passes(double passes, const core::Primitive& primitive,
+                     std::int64_t most_blocks = 12 * 132) {
     bench->stream().synchronize();
-    double read = 0;
-    double written = 0;
+    const simgpu::OperationId first = simgpu::next_operation();
+    const simgpu::Counters before = simgpu::counters();
+    bench->ops().run(primitive);
+    bench->stream().synchronize();
     for (const simgpu::Operation& kernel : simgpu::operations(first)) {
-      read += static_cast<double>(kernel.bytes_read) / static_cast<double>(tensor_bytes);
-      written += static_cast<double>(kernel.bytes_written) / static_cast<double>(tensor_bytes);
-      if (kernel.bytes_read + kernel.bytes_written >= tensor_bytes) {
-        EXPECT_GE(kernel.blocks, 132) << kernel.name;
-        EXPECT_LE(kernel.blocks, 12 * 132) << kernel.name;
-      }
+      EXPECT_GE(kernel.blocks, 128) << kernel.name;
+      EXPECT_LE(kernel.blocks, most_blocks) << kernel.name;
     }
-    EXPECT_GE(read, reads);
-    EXPECT_GE(written, writes);
-    EXPECT_LE(read + written, reads + writes + GetParam().overhead);
+    const double counted = static_cast<double>((simgpu::counters() - before).kernel_footprint) /
+                           static_cast<double>(tensor_bytes);
+    EXPECT_GE(counted, passes);
+    EXPECT_LE(counted, passes + GetParam().overhead);
+  }
+
+  /// A norm's grid is one wave even while NCCL holds 32 multiprocessors.
+  void expect_norm_passes(double passes, const core::Primitive& primitive) {
+    expect_passes(passes, primitive, 2 * (132 - 32));
   }
 
   const core::ImageShape shape = GetParam().shape;
   const std::int64_t element_bytes = size_of(core::activation_dtype(GetParam().precision));
   const std::int64_t tensor_bytes = shape.elements() * element_bytes;
+  const core::NormShape norm_shape{
+      shape.height * shape.width, shape.channels, {shape.rows, shape.rows}};
+  const core::PoolShape pool{{1, shape.height, shape.width, shape.channels}, {3, 3, 2, 2, 1, 1}};
+  /// The sizes of a pooled tensor and of its winners, in passes.
+  const double pooled = static_cast<double>(pool.output().pixels()) / pool.input.pixels();
+  const double winners = pooled / element_bytes;
   std::unique_ptr<Bench> bench;
 
  private:
   Gpus gpus_;
 };
 
+constexpr double kMask = 1.0 / 16;
+
 TEST_P(Traffic, BatchNormReadsItsInputTwiceGoingForward) {
-  core::BatchNormForward args{.shape = {shape.pixels(), shape.channels},
+  core::BatchNormForward args{.shape = norm_shape,
                               .relu = true,
-                              .epsilon = 1e-5F,
-                              .x = tensor(),
-                              .scale = per_channel(),
-                              .shift = per_channel(),
-                              .running_mean = per_channel(),
-                              .running_variance = per_channel(),
-                              .mean = per_channel(),
-                              .inverse_deviation = per_channel(),
-                              .y = tensor()};
-  const auto forward = [&](core::Ops& ops) { ops.run(args); };
-  expect_passes(2, 1, forward);
+                              .norm = norm(),
+                              .y = tensor(),
+                              .variant = core::NormVariant::two_launches};
+  expect_norm_passes(3, args);
+  args.pool = pool;
+  args.winners = bytes();
+  expect_norm_passes(2 + pooled + winners, args);
+  args.pool = {};
+  args.mask = bytes();
+  args.shortcut = norm();
+  expect_norm_passes(5 + kMask, args);
+  args.shortcut = {};
   args.residual = tensor();
-  expect_passes(3, 1, forward);
+  expect_norm_passes(4 + kMask, args);
   args.mode = Mode::evaluate;
-  expect_passes(2, 1, forward);
+  args.mask = nullptr;
+  expect_norm_passes(3, args);
 }
 
 TEST_P(Traffic, BatchNormReadsEachOperandAtMostTwiceGoingBackward) {
-  core::BatchNormBackward args{.shape = {shape.pixels(), shape.channels},
+  core::BatchNormBackward args{.shape = norm_shape,
                                .relu = true,
                                .dy = {tensor()},
-                               .x = tensor(),
-                               .scale = per_channel(),
-                               .shift = per_channel(),
-                               .mean = per_channel(),
-                               .inverse_deviation = per_channel(),
-                               .dx = tensor(),
-                               .dscale = per_channel(),
-                               .dshift = per_channel()};
-  const auto backward = [&](core::Ops& ops) { ops.run(args); };
-  expect_passes(4, 1, backward);
+                               .norm = norm_gradient(),
+                               .variant = core::NormVariant::two_launches};
+  expect_norm_passes(5, args);
   args.dy.second = tensor();
-  args.y = tensor();
+  args.pool = pool;
+  args.winners = bytes();
+  expect_norm_passes(3 + 2 * (2 * pooled + winners), args);
+  args.pool = {};
+  args.mask = bytes();
+  args.shortcut = norm_gradient();
+  expect_norm_passes(10 + 2 * kMask, args);
+  args.shortcut = {};
   args.dresidual = tensor();
-  expect_passes(6, 2, backward);
+  expect_norm_passes(7 + kMask, args);
 }
 
 TEST_P(Traffic, StreamingKernelsTouchEachOperandOnce) {
   const core::Terms terms{tensor(), tensor()};
   void* y = tensor();
-  expect_passes(2, 1, [&](core::Ops& ops) {
-    ops.run(core::Add{shape.elements(), terms, true, y});
-  });
+  expect_passes(3, core::Add{shape.elements(), terms, true, y});
   const core::PoolShape global{
       shape, {static_cast<int>(shape.height), static_cast<int>(shape.width), 1, 1, 0, 0}};
   if (shape.channels > 64) {
-    expect_passes(1, 0, [&](core::Ops& ops) {
-      ops.run(core::AveragePoolForward{global, terms.first, y});
-    });
-    expect_passes(0, 1, [&](core::Ops& ops) {
-      ops.run(core::AveragePoolBackward{global, terms, y});
-    });
+    expect_passes(1, core::AveragePoolForward{global, terms.first, y});
+    expect_passes(1, core::AveragePoolBackward{global, terms, y});
   }
 }
 
@@ -137,16 +154,16 @@ TEST_F(LargeShapes, BatchNormTakesMoreChannelsThanOneLaunchCovers) {
   x.back() = kFive;
   const core::BatchNormForward args{.shape = {2, kChannels},
                                     .mode = Mode::recompute,
-                                    .epsilon = 12,
-                                    .x = bench.upload(x),
-                                    .scale = bench.zeros(kChannels),
-                                    .shift = bench.zeros(kChannels),
-                                    .mean = bench.zeros(kChannels),
-                                    .inverse_deviation = bench.zeros(kChannels),
+                                    .norm = {.epsilon = 12,
+                                             .x = bench.upload(x),
+                                             .scale = bench.zeros(kChannels),
+                                             .shift = bench.zeros(kChannels),
+                                             .mean = bench.zeros(kChannels),
+                                             .inverse_deviation = bench.zeros(kChannels)},
                                     .y = bench.zeros(kChannels)};
   bench.ops().run(args);
-  EXPECT_THAT(bench.download(args.mean + kChannels - 2, 2), ElementsAre(1, 3));
-  EXPECT_THAT(bench.download(args.inverse_deviation + kChannels - 1, 1), ElementsAre(0.25F));
+  EXPECT_THAT(bench.download(args.norm.mean + kChannels - 2, 2), ElementsAre(1, 3));
+  EXPECT_THAT(bench.download(args.norm.inverse_deviation + kChannels - 1, 1), ElementsAre(0.25F));
 }
 
 TEST_F(LargeShapes, BatchNormTakesMoreRunsThanOneLaunchCovers) {
@@ -159,19 +176,19 @@ TEST_F(LargeShapes, BatchNormTakesMoreRunsThanOneLaunchCovers) {
     x.insert(x.end(), kChannels, static_cast<float>(row));
   }
   const core::BatchNormForward args{.shape = {1, kChannels, {kRows, 2}},
-                                    .momentum = 0.5F,
-                                    .epsilon = 1,
-                                    .x = bench.upload(x),
-                                    .scale = bench.zeros(kChannels),
-                                    .shift = bench.zeros(kChannels),
-                                    .running_mean = bench.zeros(kChannels),
-                                    .running_variance = bench.zeros(kChannels),
-                                    .mean = bench.zeros(3 * kChannels),
-                                    .inverse_deviation = bench.zeros(3 * kChannels),
+                                    .norm = {.momentum = 0.5F,
+                                             .epsilon = 1,
+                                             .x = bench.upload(x),
+                                             .scale = bench.zeros(kChannels),
+                                             .shift = bench.zeros(kChannels),
+                                             .running_mean = bench.zeros(kChannels),
+                                             .running_variance = bench.zeros(kChannels),
+                                             .mean = bench.zeros(3 * kChannels),
+                                             .inverse_deviation = bench.zeros(3 * kChannels)},
                                     .y = bench.zeros(kRows * kChannels)};
   bench.ops().run(args);
-  EXPECT_THAT(bench.download(args.mean + 2 * kChannels - 1, 2), ElementsAre(2.5F, 4.5F));
-  EXPECT_THAT(bench.download(args.running_mean + kChannels - 1, 1),
+  EXPECT_THAT(bench.download(args.norm.mean + 2 * kChannels - 1, 2), ElementsAre(2.5F, 4.5F));
+  EXPECT_THAT(bench.download(args.norm.running_mean + kChannels - 1, 1),
               ElementsAre(0.5F / 8 + 2.5F / 4 + 4.5F / 2));
 }
 

@@ -1,18 +1,36 @@
 // The CUDA runtime: capture and graphs.
 
+#include <algorithm>
+
 #include "simgpu/machine/machine.hpp"
 
 namespace simgpu {
 namespace {
 
 struct Graph : Object {
-  std::vector<std::shared_ptr<const Work>> nodes;
+  std::vector<GraphNode> nodes;
+  std::vector<std::size_t> ends;  ///< What later work on the launching stream follows.
 };
 
 struct ExecutableGraph : Object {
-  std::vector<std::shared_ptr<const Work>> nodes;
+  std::vector<GraphNode> nodes;
+  std::vector<std::size_t> ends;
   const Task* previous_launch = nullptr;  ///< Its last node. A graph never overlaps itself.
 };
+
+/// Whether the stream that began the capture has waited for all the work of the others.
+bool is_joined(const std::vector<GraphNode>& nodes, const std::vector<std::size_t>& ends) {
+  std::vector<bool> reached(nodes.size(), false);
+  for (const std::size_t end : ends) {
+    reached[end] = true;
+  }
+  for (std::size_t node = nodes.size(); node-- > 0;) {
+    for (const std::size_t earlier : nodes[node].after) {
+      reached[earlier] = reached[earlier] || reached[node];
+    }
+  }
+  return std::ranges::count(reached, false) == 0;
+}
 
 }  // namespace
 
@@ -22,7 +40,9 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
   return runtime_call(__func__, Role::work, [&] {
     Stream& target = find_stream(stream);
     require(!target.capture, cudaErrorIllegalState, "the stream is already capturing");
-    target.capture = Capture{mode, std::this_thread::get_id()};
+    target.capture = std::make_shared<Capture>(Capture{mode, std::this_thread::get_id()});
+    target.lane = 0;
+    target.tips.clear();
     machine().capturing.push_back(&target);
     ++machine().counters(target.device).captures;
   });
@@ -40,17 +60,25 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
     Machine& state = machine();
     Stream& target = find_stream(stream);
     *graph = nullptr;
-    require(target.capture.has_value(), cudaErrorIllegalState, "the stream is not capturing");
+    require(target.capture != nullptr, cudaErrorIllegalState, "the stream is not capturing");
+    require(target.lane == 0, cudaErrorStreamCaptureUnmatched, "another stream began the capture");
     require(target.capture->mode == cudaStreamCaptureModeRelaxed ||
                 target.capture->thread == std::this_thread::get_id(),
             cudaErrorStreamCaptureWrongThread, "another thread began the capture");
     Capture capture = std::move(*target.capture);
     target.capture.reset();
+    for (Stream* branch : capture.branches) {
+      branch->capture.reset();
+    }
     std::erase(state.capturing, &target);
     if (capture.invalidated || state.captures_fail || state.injecting) {
       throw Failure{cudaErrorStreamCaptureInvalidated};
     }
+    if (!is_joined(capture.nodes, target.tips)) {
+      throw Failure{cudaErrorStreamCaptureUnjoined};
+    }
     auto created = std::make_unique<Graph>();
+    created->ends = target.tips;
     created->nodes = std::move(capture.nodes);
     *graph = static_cast<cudaGraph_t>(add_object(std::move(created), target.device));
   });
@@ -64,6 +92,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
     require_may_block();
     auto created = std::make_unique<ExecutableGraph>();
     created->nodes = source.nodes;
+    created->ends = source.ends;
     created->bytes = kGraphNodeBytes * std::ssize(source.nodes);
     *executable = static_cast<cudaGraphExec_t>(add_object(std::move(created), source.device));
   });
@@ -85,12 +114,28 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     require_current(graph, "graph");
     require(!target.capture, cudaErrorStreamCaptureUnsupported, "not allowed during a capture");
     ++machine().counters(target.device).graph_launches;
-    for (const std::shared_ptr<const Work>& node : graph.nodes) {
-      Task* task = enqueue(target, node);
+    const Task* before = machine().timeline.last(target.queue);
+    std::vector<const Task*> tasks;
+    for (const GraphNode& node : graph.nodes) {
+      Task* task = enqueue(target, node.work, node.lane);
       task->in_graph = true;
-      task->follow(graph.previous_launch);
-      graph.previous_launch = task;
+      if (node.after.empty()) {
+        task->follow(before);
+        task->follow(graph.previous_launch);
+      }
+      for (const std::size_t earlier : node.after) {
+        task->follow(tasks[earlier]);
+      }
+      tasks.push_back(task);
     }
+    if (std::ranges::any_of(graph.ends, [&](auto end) { return graph.nodes[end].lane > 0; })) {
+      Task* join = enqueue(target, {.kind = Kind::wait, .name = machine().call});
+      join->in_graph = true;
+      for (const std::size_t end : graph.ends) {
+        join->follow(tasks[end]);
+      }
+    }
+    graph.previous_launch = machine().timeline.last(target.queue);
   });
 }
 

@@ -11,6 +11,9 @@ constexpr int kPollsThatWait = 3;
 struct Event : Object {
   bool timing = false;
   const Task* record = nullptr;
+  /// If it was last recorded in a capture, it stands for these nodes, and only while that lasts.
+  std::weak_ptr<Capture> capture;
+  std::vector<std::size_t> tips;
   OperationId polled_at = -1;
   int polls = 0;
 };
@@ -19,6 +22,22 @@ Event& find_recorded_event(cudaEvent_t handle) {
   auto& event = find<Event>(handle, "event");
   require(event.record != nullptr, cudaErrorInvalidResourceHandle, "the event was never recorded");
   return event;
+}
+
+/// Makes the stream part of the event's capture, if it is not yet.
+void wait_in_capture(Stream& stream, const Event& event) {
+  const std::shared_ptr<Capture> capture = event.capture.lock();
+  require(capture != nullptr && (!stream.capture || stream.capture == capture) &&
+              stream.device == event.device,
+          cudaErrorStreamCaptureIsolation,
+          "a capture can wait only for its own events; others must stay outside a capture");
+  if (!stream.capture) {
+    stream.capture = capture;
+    capture->branches.push_back(&stream);
+    stream.lane = capture->branches.size();
+    stream.tips.clear();
+  }
+  stream.tips.insert(stream.tips.end(), event.tips.begin(), event.tips.end());
 }
 
 void throw_fault(int device) {
@@ -66,6 +85,9 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     const Stream& target = find_stream(stream);
     require(!target.capture, cudaErrorStreamCaptureUnsupported, "the stream is still capturing");
     machine().timeline.close_queue(target.queue);
+    for (const std::size_t queue : target.lane_queues) {
+      machine().timeline.close_queue(queue);
+    }
     remove_object(target);
   });
 }
@@ -86,6 +108,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   return runtime_call(__func__, Role::work, [&] {
     require(flags == cudaEventWaitDefault, cudaErrorInvalidValue, "the flags must be 0");
+    if (find_stream(stream).capture || !find<Event>(event, "event").capture.expired()) {
+      wait_in_capture(find_stream(stream), find<Event>(event, "event"));
+      return;
+    }
     const Task* record = find_recorded_event(event).record;
     enqueue(find_stream(stream), {.kind = Kind::wait, .name = machine().call})->follow(record);
   });
@@ -110,7 +136,12 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     require(recorded.device == target.device, cudaErrorInvalidResourceHandle,
             "the event belongs to device ", recorded.device, " and the stream to device ",
             target.device);
-    recorded.record = enqueue(target, {.kind = Kind::record, .name = machine().call});
+    require(!target.capture || !recorded.timing, cudaErrorStreamCaptureUnsupported,
+            "a captured event has no time, so timing events must stay outside a capture");
+    recorded.capture = target.capture;
+    recorded.tips = target.tips;
+    recorded.record =
+        target.capture ? nullptr : enqueue(target, {.kind = Kind::record, .name = machine().call});
   });
 }
 

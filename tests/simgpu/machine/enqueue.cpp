@@ -10,21 +10,27 @@ Stream& find_stream(const void* handle) {
   return find<Stream>(handle, "stream");
 }
 
-Task* enqueue(Stream& stream, std::shared_ptr<const Work> work) {
+Task* enqueue(Stream& stream, std::shared_ptr<const Work> work, std::size_t lane) {
   if (stream.capture) {
     if (stream.capture->invalidated) {
       throw Failure{cudaErrorStreamCaptureInvalidated};
     }
-    // Stricter than CUDA: a graph stays on one stream of one device, which one GPU can test.
+    // Stricter than CUDA: a graph stays on one device, which one GPU can test.
     const Kind kind = work->kind;
     require(kind == Kind::kernel || kind == Kind::convolution || kind == Kind::gemm ||
                 kind == Kind::fill || kind == Kind::device_copy || kind == Kind::poison,
             cudaErrorStreamCaptureUnsupported,
-            "events, host copies, peer copies and collectives must stay outside a capture");
-    stream.capture->nodes.push_back(std::move(work));
+            "host copies, peer copies and collectives must stay outside a capture");
+    std::vector<GraphNode>& nodes = stream.capture->nodes;
+    nodes.push_back({std::move(work), stream.lane, std::exchange(stream.tips, {nodes.size()})});
     return nullptr;
   }
-  Task& task = machine().timeline.append(stream.queue, std::move(work));
+  Timeline& timeline = machine().timeline;
+  while (stream.lane_queues.size() < lane) {
+    stream.lane_queues.push_back(timeline.open_queue(stream.device));
+  }
+  Task& task =
+      timeline.append(lane == 0 ? stream.queue : stream.lane_queues[lane - 1], std::move(work));
   task.stream = stream.handle;
   task.priority = stream.priority;
   task.range = current_range();

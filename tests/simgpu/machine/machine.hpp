@@ -52,17 +52,30 @@ struct Object {
   std::int64_t bytes = 0;  ///< Of its device's memory.
 };
 
+/// A graph's work lies on lanes, one for each stream that was captured. Each keeps its own order.
+struct GraphNode {
+  std::shared_ptr<const Work> work;
+  std::size_t lane = 0;
+  std::vector<std::size_t> after;  ///< The nodes that it follows.
+};
+
+struct Stream;
+
 struct Capture {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
   std::thread::id thread;
   bool invalidated = false;
-  std::vector<std::shared_ptr<const Work>> nodes;
+  std::vector<GraphNode> nodes;
+  std::vector<Stream*> branches;  ///< They joined it by waiting for one of its events.
 };
 
 struct Stream : Object {
   std::size_t queue = 0;
+  std::vector<std::size_t> lane_queues;  ///< For the further lanes of the graphs that it launches.
   int priority = 0;
-  std::optional<Capture> capture;
+  std::shared_ptr<Capture> capture;  ///< Shared with the other streams that take part.
+  std::size_t lane = 0;
+  std::vector<std::size_t> tips;  ///< The captured nodes that its next one follows.
   std::shared_ptr<const Restriction> restriction;
 };
 
@@ -225,7 +238,7 @@ T& find(const void* handle, const char* what) {
 
 Stream& find_stream(const void* handle);
 /// Adds work to the stream's queue or, giving null, to its capture.
-Task* enqueue(Stream& stream, std::shared_ptr<const Work> work);
+Task* enqueue(Stream& stream, std::shared_ptr<const Work> work, std::size_t lane = 0);
 Task* enqueue(Stream& stream, Work work);
 /// Likewise for a kernel or a vendor's call, which needs the stream's device to be current.
 void enqueue_launch(Stream& stream, Work work);
