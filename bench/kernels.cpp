@@ -15,6 +15,7 @@ using core::ImageShape;
 
 constexpr std::int64_t kResNet50Parameters = 25'557'032;
 constexpr std::int64_t kClasses = 1000;
+constexpr core::Window kStemPool{3, 3, 2, 2, 1, 1};
 
 struct Kernel {
   std::string name;
@@ -35,23 +36,28 @@ std::int64_t bytes_moved(const Kernel& kernel, const checks::Call& call) {
 
 Measurement measure_kernel(Target& target, const Kernel& kernel) {
   const double ceiling = target.large_copy().rate();
-  const checks::Call call = checks::make_call(kernel.entry, target.precision());
-  return {time_primitive(target, kernel.entry, call), Unit::bytes,
-          static_cast<double>(bytes_moved(kernel, call)), ceiling};
+  checks::Call call = checks::make_call(kernel.entry, target.precision());
+  Measurement measured = time_primitive(target, kernel.entry, call);
+  measured.unit = Unit::bytes;
+  measured.amount = static_cast<double>(bytes_moved(kernel, call));
+  measured.ceiling = ceiling;
+  return measured;
 }
 
 /// Builds the list at the target's sizes.
 class Catalogue {
  public:
   explicit Catalogue(const Target& target) : target_(target), rows_(target.rows()) {
-    add_batch_norm(image(112, 64), false);
+    add_batch_norm(image(112, 64), false, {.pool = {nn::with_rows(image(112, 64), 1), kStemPool}});
+    add_batch_norm(image(28, 512), true, {.shortcut = true});
+    add_batch_norm(image(7, 512), false);
     add_batch_norm(image(56, 256), true);
     add_batch_norm(image(14, 256), false);
     add_batch_norm(image(7, 2048), true);
     const ImageShape wide = image(56, 256);
     add("batch_norm_relu_evaluate", wide,
         checks::NormForwardCase{wide.pixels(), wide.channels, Mode::evaluate, true});
-    add_pooling("max_pool", {image(112, 64), {3, 3, 2, 2, 1, 1}}, true);
+    add_pooling("max_pool", {image(112, 64), kStemPool}, true);
     const ImageShape last = image(7, 2048);
     const auto side = static_cast<int>(last.height);
     add_pooling("average_pool", {last, {side, side}}, false);
@@ -72,13 +78,31 @@ class Catalogue {
     kernels.push_back({name + "/" + shape_text(shape), std::move(entry), std::move(passes)});
   }
 
-  void add_batch_norm(const ImageShape& x, bool residual) {
-    const std::string name = residual ? "batch_norm_add_relu" : "batch_norm_relu";
-    add(name, x, checks::NormForwardCase{x.pixels(), x.channels, Mode::train, true, residual},
-        {{"x", 2}});
+  /// The mask is too small to count, and "y" and "unused" only serve to make one.
+  void add_batch_norm(const ImageShape& x, bool residual, const checks::NormExtras& extras = {}) {
+    const std::string name = extras.pools()    ? "batch_norm_relu_pool"
+                             : extras.shortcut ? "batch_norm_shortcut_relu"
+                             : residual        ? "batch_norm_add_relu"
+                                               : "batch_norm_relu";
+    const std::int64_t positions = x.height * x.width;
+    const core::Runs runs{x.rows, x.rows};
+    add(name, x,
+        checks::NormForwardCase{positions, x.channels, Mode::train, true, residual, 0.5, runs,
+                                false, extras},
+        {{"x", 2}, {"x2", 2}, {"mask", 0}});
+    const int terms = residual && !extras.shortcut ? 1 : 2;
     add(name + "_backward", x,
-        checks::NormBackwardCase{x.pixels(), x.channels, true, residual, residual},
-        {{"x", 2}, {residual ? "dresidual" : "term1", 2}});
+        checks::NormBackwardCase{positions, x.channels, true, residual, residual || extras.pools(),
+                                 runs, false, extras},
+        {{"x", 2},
+         {"x2", 2},
+         {"term1", terms},
+         {"term2", terms},
+         {"winners", 2},
+         {"dresidual", 2},
+         {"mask", 0},
+         {"y", 0},
+         {"unused", 0}});
   }
 
   void add_pooling(const std::string& name, const core::PoolShape& shape, bool maximum) {
@@ -88,10 +112,13 @@ class Catalogue {
 
   /// What comes before the first convolution and after the last.
   void add_ends() {
-    const ImageShape padded = target_.padded_images();
-    const ImageShape input{rows_, padded.height, padded.width, 3};
-    add("convert_input", input,
-        core::InputConversion{input.pixels(), input.channels, padded.channels, DType::uint8});
+    const ImageShape stored = target_.stem().input;
+    add("convert_input", {rows_, target_.image_size(), target_.image_size(), 3},
+        core::InputConversion{.positions = stored.pixels(),
+                              .channels = 3,
+                              .padded_channels = stored.channels,
+                              .dtype = DType::uint8,
+                              .folding = target_.image_layout().folding});
     const ImageShape logits{rows_, 1, 1, kClasses};
     add("add_bias", logits, checks::BiasCase{rows_, kClasses});
     add("bias_gradient", logits, checks::BiasCase{rows_, kClasses, true});

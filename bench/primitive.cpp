@@ -7,6 +7,7 @@
 
 #include "backend/reference.hpp"
 #include "check/selftest/runner.hpp"
+#include "support/statistics.hpp"
 #include "support/text.hpp"
 
 namespace millrace::bench {
@@ -92,14 +93,43 @@ void check_outputs(const checks::Case& entry, const checks::Call& call,
   }
 }
 
-std::vector<double> time_primitive(Target& target, const checks::Case& entry,
-                                   const checks::Call& call, std::int64_t workspace_bytes) {
+Measurement time_primitive(Target& target, const checks::Case& entry, checks::Call& call,
+                           std::int64_t workspace_bytes) {
   checks::Runner runner(target.device(), target.precision(), workspace_bytes);
-  check_outputs(entry, call, runner.run(call));
-  const auto launch = [&] { runner.repeat(call); };
-  const std::unique_ptr<core::Graph> graph =
-      target.device().traits().graphs ? runner.stream().capture(launch) : nullptr;
-  return target.time(runner.stream(), [&] { graph ? runner.stream().launch(*graph) : launch(); });
+  const checks::Buffers outputs = runner.run(call);
+  check_outputs(entry, call, outputs);
+  const auto sample = [&] {
+    const auto launch = [&] { runner.repeat(call); };
+    const std::unique_ptr<core::Graph> graph =
+        target.device().traits().graphs ? runner.stream().capture(launch) : nullptr;
+    return target.time(runner.stream(), [&] { graph ? runner.stream().launch(*graph) : launch(); });
+  };
+  Measurement measured{sample()};
+  std::visit(
+      [&](auto varied) {
+        if constexpr (requires { varied.extras; }) {
+          using enum core::NormVariant;
+          for (const core::NormVariant variant : {two_launches, one_launch, by_spans}) {
+            if (target.device().info().gpu < 0) {
+              return;
+            }
+            varied.extras.variant = variant;
+            call.launch = checks::launch_of(varied);
+            if (!checks::same_bits(runner.run(call), outputs)) {
+              support::fail<DeviceError>("the result is wrong: '{}' changes bits",
+                                         core::to_string(variant));
+            }
+            const std::vector<double> seconds = sample();
+            measured.more[fmt::format("{} us", core::to_string(variant))] =
+                1e6 * support::median(seconds);
+            if (support::median(seconds) < support::median(measured.seconds)) {
+              measured.seconds = seconds;  // A trainer would choose it.
+            }
+          }
+        }
+      },
+      entry);
+  return measured;
 }
 
 double product_flops(const checks::Case& entry) {

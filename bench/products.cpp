@@ -25,7 +25,7 @@ struct Convolution {
 
 /// In the order of the model, so the stem is the first.
 std::vector<Convolution> resnet50_convolutions(const Target& target) {
-  std::vector<Convolution> found;
+  std::vector<Convolution> found{{target.stem(), 1}};
   const auto convolve = [&](const core::ImageShape& x, std::int64_t channels, int side,
                             int stride) {
     const core::ConvShape shape{x,
@@ -36,7 +36,6 @@ std::vector<Convolution> resnet50_convolutions(const Target& target) {
     ++(known == found.end() ? found.emplace_back(Convolution{shape}) : *known).layers;
     return shape.output();
   };
-  convolve(target.padded_images(), 64, 7, 2);
   core::ImageShape x = target.activation(56, 64);
   std::int64_t width = 64;
   for (const int blocks : {3, 4, 6, 3}) {
@@ -68,8 +67,8 @@ void add_product(Target& target, const char* family, const std::string& name,
                  const checks::Case& entry, int layers) {
   target.add(family, name, [&target, entry, layers] {
     const double ceiling = target.large_gemm().rate();
-    const checks::Call call = checks::make_call(entry, target.precision());
-    return Measurement{time_primitive(target, entry, call, planned_workspace(target)),
+    checks::Call call = checks::make_call(entry, target.precision());
+    return Measurement{time_primitive(target, entry, call, planned_workspace(target)).seconds,
                        Unit::flops,
                        product_flops(entry),
                        ceiling,

@@ -7,6 +7,7 @@
 #include <millrace/trainer.hpp>
 
 #include "bench/families.hpp"
+#include "plan/program.hpp"
 #include "support/text.hpp"
 
 namespace millrace::bench {
@@ -22,6 +23,7 @@ struct StepLayout {
   int replicas = 1;
   std::string schedule = "1f1b";
   bool graphs = true;
+  bool branch = true;  ///< Weight gradients may run beside the rest, and are added together.
 };
 
 /// The second loss shows the first step's gradients and update.
@@ -78,7 +80,9 @@ Measurement measure_steps(Target& target, const Devices& devices, const StepLayo
     return two_steps(alone, batch);
   }();
   const auto steps = static_cast<int>(target.choose(1, 3, 20));
-  Trainer trainer(plan(model, options), devices, kOptimizer,
+  const auto program = std::make_shared<planning::Program>(plan(model, options).program());
+  program->branch_bytes = layout.branch ? program->branch_bytes : 0;
+  Trainer trainer(Plan(program), devices, kOptimizer,
                   {.graphs = layout.graphs, .traced_steps = steps});
   check_losses(two_steps(trainer, batch), plain, layout.replicas);
 
@@ -102,6 +106,7 @@ void add_steps(Target& target, const Devices& devices) {
   std::vector<StepLayout> layouts{{"one_device"}};
   if (target.device().traits().graphs) {
     layouts.push_back({.name = "one_device_no_graphs", .graphs = false});
+    layouts.push_back({.name = "one_device_no_branch", .branch = false});
   }
   // Another model of device would give other bits, and has another ceiling.
   if (devices.size() > 1 && devices.info(1).description == devices.info(0).description) {

@@ -49,10 +49,18 @@ core::ImageShape Target::activation(std::int64_t side, std::int64_t channels) co
   return {rows(), scaled, scaled, tiny() ? core::round_up(channels / 32, 8) : channels};
 }
 
-core::ImageShape Target::padded_images() const {
-  const std::int64_t channels =
-      precision_ == Precision::fp32 ? 3 : 16 / size_of(core::activation_dtype(precision_));
-  return {rows(), image_size(), image_size(), channels};
+nn::ImageLayout Target::image_layout() const {
+  const Conv2dOptions options{.channels = 64, .kernel = 7, .stride = 2, .padding = 3};
+  return nn::layout_for({image_size(), image_size(), 3}, precision_, &options);
+}
+
+core::ConvShape Target::stem() const {
+  const auto [channels, folding] = image_layout();
+  const std::int64_t filters = activation(1, 64).channels;
+  return folding.height > 0
+             ? core::ConvShape{folding.folded(rows()), filters, {4, 4}}
+             : core::ConvShape{
+                   {rows(), image_size(), image_size(), channels}, filters, {7, 7, 2, 2, 3, 3}};
 }
 
 void Target::add(const std::string& family, const std::string& name,
@@ -101,8 +109,9 @@ const Measurement& Target::large_gemm() {
   if (!large_gemm_) {
     const std::int64_t side = choose(32, 2048, 4096);
     const checks::Case entry = checks::LinearCase{{side, side, side}};
-    large_gemm_ = as_ceiling({time_primitive(*this, entry, checks::make_call(entry, precision_)),
-                              Unit::flops, product_flops(entry)});
+    checks::Call call = checks::make_call(entry, precision_);
+    large_gemm_ =
+        as_ceiling({time_primitive(*this, entry, call).seconds, Unit::flops, product_flops(entry)});
   }
   return *large_gemm_;
 }

@@ -6,6 +6,7 @@
 
 #include "bench/registry.hpp"
 #include "core/device.hpp"
+#include "nn/layers/layers.hpp"
 
 namespace millrace::bench {
 
@@ -32,8 +33,9 @@ class Target {
 
   /// ResNet-50's tensor that has this side at 224 pixels, or a tiny likeness of it.
   [[nodiscard]] core::ImageShape activation(std::int64_t side, std::int64_t channels) const;
-  /// What the first convolution reads: three channels, padded as a plan pads them.
-  [[nodiscard]] core::ImageShape padded_images() const;
+  /// How a plan stores the images, and the first convolution as it then runs.
+  [[nodiscard]] nn::ImageLayout image_layout() const;
+  [[nodiscard]] core::ConvShape stem() const;
 
   /// Registers "DEVICE/FAMILY/PRECISION/NAME".
   void add(const std::string& family, const std::string& name, std::function<Measurement()> body);

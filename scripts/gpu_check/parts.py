@@ -118,11 +118,11 @@ class Check:
             self.pipeline(gpus),
             self.suite("two-nccl-processes", self.programs.nccl_pair, "*"),
             self.comparison("bench-eager", 200, "gpu-eager|gpu-small"),
-            self.microbenchmarks("kernels", "/kernel/"),
+            self.microbenchmarks("kernels", "/kernel/|/one_device"),
             *self.sanitizers(gpus),
             self.comparison("bench-two-gpus", 90, "gpu-stages|gpu-replicas", "--no-search"),
             self.compiled(),
-            self.microbenchmarks("microbenchmarks", "-/kernel/"),
+            self.microbenchmarks("microbenchmarks", "-/kernel/|/one_device"),
             self.comparison("bench-kernels", 90, "gpu-kernels"),
         ]
         for part in rest:

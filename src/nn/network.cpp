@@ -9,7 +9,6 @@
 namespace millrace::nn {
 namespace {
 
-constexpr std::int64_t kTensorCoreBytes = 16;
 constexpr int kOutputUse = -1;
 
 /// For each node, the nodes that read it, once per read. A model output counts as kOutputUse.
@@ -39,8 +38,8 @@ void require_all_used(const Network& network, const std::vector<std::vector<int>
   }
 }
 
-void pad_images(Network& network, const std::vector<std::vector<int>>& uses,
-                std::int64_t multiple) {
+void lay_out_images(Network& network, const std::vector<std::vector<int>>& uses,
+                    Precision precision) {
   for (const int index : network.indices(NodeKind::input)) {
     Node& input = network.nodes[index];
     const auto is_conv = [&](int use) {
@@ -51,7 +50,7 @@ void pad_images(Network& network, const std::vector<std::vector<int>>& uses,
     }
     const Shape& shape = input.field.shape;
     const ImageLayout layout = layout_for(
-        shape, multiple,
+        shape, precision,
         uses[index].size() == 1 ? network.nodes[uses[index][0]].recipe<Conv2dOptions>() : nullptr);
     input.layer = make_input(shape, layout, *input.recipe<InputOptions>());
     for (const int use : uses[index]) {
@@ -178,9 +177,7 @@ Network fuse(const Network& network, Precision precision,
   const std::vector<std::vector<int>> uses = find_uses(network);
   require_all_used(network, uses);
   Network merged = network;
-  if (precision != Precision::fp32) {
-    pad_images(merged, uses, kTensorCoreBytes / size_of(core::activation_dtype(precision)));
-  }
+  lay_out_images(merged, uses, precision);
   const std::vector<bool> kept = merge_layers(merged, uses);
 
   Network result;

@@ -54,6 +54,7 @@ TEST(Selftest, NamesEachFaultyPrimitiveAndNoOther) {
   EXPECT_THAT(
       failures_with({Fault::none, Fault::wrong_epsilon, Fault::overrun, Fault::missed_tail}),
       ElementsAre(StartsWith("batch_norm_forward on cpu:1: 1031x64"),
+                  StartsWith("fused_norm_forward on cpu:1"),
                   StartsWith("add on cpu:2: 70003 elements, two terms, ReLU: the call "
                              "wrote outside 'result'"),
                   StartsWith("relu_backward on cpu:3")));

@@ -46,6 +46,11 @@ class Microbenchmarks(unittest.TestCase):
             self.skipTest("this build has no simulated GPU")
         found = self.run_all("device_bench_simgpu", "--devices=cuda:0,cuda:1", "simulated")
         self.assertIn("cuda:0/launch/bf16/graph", found)
+        norms = [each for name, each in found.items() if "/batch_norm_" in name]
+        self.assertEqual(len(norms), 13)
+        for each in norms:
+            for variant in ("two_launches", "one_launch", "by_spans"):
+                self.assertGreater(each[f"{variant} us"], 0)
 
 
 if __name__ == "__main__":

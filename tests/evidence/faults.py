@@ -172,6 +172,13 @@ BACKEND_FAULTS = (
         ALL_REDUCE,
     ),
     Fault(
+        "branch_never_joined",
+        f"{CUDA}/weight_gradients.cpp",
+        "  join();\n  if (!overlapping_",
+        "  if (!overlapping_",
+        simulated("FiftyRandomOrdersGiveTheSameBits"),
+    ),
+    Fault(
         "nondeterministic_engine",
         f"{CUDA}/engine_chooser.cpp",
         "note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC ||",
@@ -207,10 +214,11 @@ KERNEL_FAULTS = (
     Fault(
         # Without the cast, the compiler refuses it.
         "offset_in_an_int",
-        "kernels/cuda/batch_norm_forward.cu",
-        "offset = reversed_offset(columns, thread, at);",
-        "offset = static_cast<int>(reversed_offset(columns, thread, at));",
+        "kernels/cuda/columns.cuh",
+        "return position * columns.channels + channel;",
+        "return static_cast<int>(position * columns.channels + channel);",
         cuda("HugeTensors.NormsAndBiasesReachTheirEnds"),
+        unit="kernels/cuda/batch_norm_forward.cu",
     ),
     Fault(
         "tail_off_by_one",

@@ -205,7 +205,9 @@ TEST(Planner, SaysWhenOneDeviceWouldBeFaster) {
 
 TEST(Planner, KeepsWithinTheMemoryLimit) {
   const Model model = models::resnet18({});
-  const PlanOptions options{.stages = 2, .batch = 256, .precision = Precision::bf16};
+  // With a given cut, the plans that fit cannot overtake the others by being refined.
+  const PlanOptions options{
+      .split_before = {"layer2.1"}, .batch = 256, .precision = Precision::bf16};
   const auto tuned = [&](std::int64_t limit) {
     return tune(model, options, Profile::of_gpu("h100"), {true, false, limit});
   };

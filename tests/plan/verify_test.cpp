@@ -102,6 +102,16 @@ TEST(Verifier, RejectsLiveBuffersThatShareSpace) {
   EXPECT_ERROR(verify(program), Error, "stem.conv", "overwritten");
 }
 
+TEST(Verifier, RejectsAWriteOverWhatAWeightGradientOnTheBranchStillReads) {
+  Program program = plan(test::small_resnet(), {.batch = 8}).program();
+  StageCode& code = program.training[0];
+  const std::vector<Instruction>& backward = code.instructions(Phase::backward);
+  const auto branch = std::ranges::find_if(backward, &Instruction::branches);
+  code.buffers[std::next(branch)->input_gradients[0]].offset =
+      code.buffers[branch->terms[0]].offset;
+  EXPECT_ERROR(verify_code(program), Error, "block.second.conv", "overwritten");
+}
+
 TEST(Verifier, RejectsRangesThatAreUndeclaredOrOutsideTheArena) {
   const auto computes = [](const Command& c) { return c.kind == CommandKind::compute; };
   Program undeclared = pipelined_replicas();

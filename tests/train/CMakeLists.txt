@@ -1,7 +1,7 @@
 millrace_test_objects(runtime_helpers SOURCES training.cpp LINKS millrace_host millrace_test_networks)
 millrace_test_objects(runtime_suite
-  SOURCES ensemble_test.cpp gradient_test.cpp groups_test.cpp norm_rows_test.cpp own_loop_test.cpp
-          pipeline_test.cpp recipe_test.cpp schedule_file_test.cpp schedule_test.cpp
+  SOURCES ensemble_test.cpp fusion_test.cpp gradient_test.cpp groups_test.cpp norm_rows_test.cpp
+          own_loop_test.cpp pipeline_test.cpp recipe_test.cpp schedule_file_test.cpp schedule_test.cpp
           sharding_test.cpp timing_test.cpp trainer_test.cpp
   LINKS millrace_host millrace_test_networks)
 target_sources(runtime_suite PRIVATE checkpoint_test.cpp)

@@ -131,36 +131,58 @@ TEST_F(Simulated, PlannedMemoryIsWhatIsAllocated) {
   }
 }
 
-TEST_F(Simulated, ResNet50MovesUnder400MegabytesPerImage) {
-  // Traffic is linear in the rows, so micro-batches of two rows and of one give that of 256.
+TEST_F(Simulated, ResNet50MovesUnder330MegabytesPerImageAsItsPlanSays) {
+  constexpr std::int64_t kRows = 4;
+  const Model model = resnet50_on_bytes(224);
+  simgpu::reset({.execution = simgpu::Execution::no_kernels});
+  Trainer trainer = make_trainer(model, {{.batch = kRows, .precision = Precision::bf16}, Adam{}});
+  simgpu::set_execution(simgpu::Execution::own_kernels);
+  const auto bytes_of = [&](const std::function<void()>& work) {
+    const simgpu::Counters before = simgpu::counters();
+    work();
+    trainer.impl().executor.synchronize();
+    const simgpu::Counters used = simgpu::counters() - before;
+    return static_cast<double>(used.kernel_bytes_read + used.kernel_bytes_written +
+                               used.vendor_bytes_read + used.vendor_bytes_written);
+  };
+  const double counted =
+      bytes_of([&] { trainer.forward_backward(views_of(random_batch(model, kRows, 0))); }) / kRows;
+  EXPECT_NEAR(bytes_of([&] { trainer.update(); }) / 25'557'032, 34, 0.5);  // Adam's bytes.
+  // The plan leaves out that pooling windows overlap: each pixel is in 2.25 of them. So the stem is
+  // read 1.25 more times, and both halves of its backward pass ask 9 times for the two terms and
+  // the winners, which have 5/8 of its size.
+  const double overlap = (1.25 + 2 * 8 * 5.0 / 8) * 112 * 112 * 64 * 2;
+  const double planned = trainer.plan().stages()[0].bytes_per_row;
+  RecordProperty("bytes_per_image", std::to_string(counted) + " for " + std::to_string(planned));
+  EXPECT_NEAR((planned + overlap) / counted, 1, 0.02);
+
+  const StageInfo large = plan(model, {.batch = 256, .precision = Precision::bf16}).stages()[0];
+  EXPECT_LE(large.bytes_per_row, 330e6);
+  EXPECT_LE(large.bytes_per_row_with_l2, 300e6);
+}
+
+TEST_F(Simulated, AStepOfResNet50TakesAtMost380KernelsAsItsPlanSays) {
   simgpu::reset({.execution = simgpu::Execution::no_kernels});
   const Model model = resnet50_on_bytes(224);
-  const Plan small = plan(model, {.batch = 3, .micro_batches = 2, .precision = Precision::bf16});
-  Attribution attribution;
-  Trainer trainer(small, devices_for(small), Adam{}, {});
-  trainer.impl().executor.set_observer(&attribution);
-  simgpu::set_execution(simgpu::Execution::own_kernels);
-  trainer.step(views_of(random_batch(model, 3, 0)));
-  trainer.impl().executor.synchronize();
-
-  std::map<std::int64_t, double> by_rows;
-  double update = 0;
-  for (const simgpu::Operation& operation :
-       simgpu::operations(attribution.first_of.begin()->first)) {
-    const planning::Command& command = attribution.command_of(operation);
-    const auto bytes = static_cast<double>(operation.bytes_read + operation.bytes_written);
-    if (command.kind == planning::CommandKind::compute) {
-      by_rows[command.rows.count] += bytes;
-    } else if (command.runs_kernels()) {
-      update += bytes;
-    }
+  Trainer trainer = make_trainer(model, {{.batch = 16, .precision = Precision::bf16}});
+  const simgpu::OperationId first = simgpu::next_operation();
+  trainer.step(views_of(random_batch(model, 16, 0)));
+  trainer.synchronize();
+  std::int64_t kernels = 0;
+  std::int64_t norm_launches = 0;
+  for (const simgpu::Operation& operation : simgpu::operations(first)) {
+    kernels += operation.kind <= simgpu::Kind::gemm ? 1 : 0;
+    const bool sums =
+        operation.name.starts_with("batch_norm") || operation.name.starts_with("bias_");
+    norm_launches += sums ? 1 : 0;
   }
-  EXPECT_NEAR(update / 25'557'032, 34, 0.5);  // Adam's bytes for each parameter.
-  const double per_image = (update + by_rows.at(1) + 255 * (by_rows.at(2) - by_rows.at(1))) / 256;
-  RecordProperty("bytes_per_image", std::to_string(per_image));
-  EXPECT_LT(per_image, 400e6);
-  const Plan planned = plan(model, {.batch = 256, .precision = Precision::bf16});
-  EXPECT_NEAR(planned.stages()[0].bytes_per_row / per_image, 1, 0.08);
+  RecordProperty("kernels", std::to_string(kernels));
+  // The plan counts two launches for each pass of 49 norms and for the gradient of one bias. A GPU
+  // may save one of the two.
+  constexpr std::int64_t kPlanned = 2 * (2 * 49 + 1);
+  EXPECT_LE(norm_launches, kPlanned);
+  EXPECT_EQ(trainer.plan().kernels_per_step(), kernels - norm_launches + kPlanned);
+  EXPECT_LE(trainer.plan().kernels_per_step(), 380);
 }
 
 }  // namespace

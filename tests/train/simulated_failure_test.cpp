@@ -110,8 +110,8 @@ TEST_F(Simulated, TheMemoryCheckCountsWhatTheLibrariesHaveTaken) {
   const Model model = small_resnet();
   const Recipe recipe{{.replicas = 2, .batch = 4, .workspace_bytes = 1 << 30}, Adam{}, {}, 1};
   const std::int64_t arena = plan(model, recipe.plan).memory()[0].total();
-  // Two cuDNN handles, one of cuBLAS, a communicator, and the reserve for graphs and kernels.
-  const std::int64_t enough = arena + simgpu::kContextBytes + 3 * simgpu::kLibraryHandleBytes +
+  // Three cuDNN handles, one of cuBLAS, a communicator, and the reserve for graphs and kernels.
+  const std::int64_t enough = arena + simgpu::kContextBytes + 4 * simgpu::kLibraryHandleBytes +
                               simgpu::kCommunicatorBytes + (512 << 20);
   simgpu::reset({.memory_bytes = enough - 1});
   EXPECT_ERROR(train(model, recipe), OutOfMemory, "the plan needs", "512.0 MiB must stay");

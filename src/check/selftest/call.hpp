@@ -64,6 +64,8 @@ constexpr double kLongSum = 32 * 0x1p-24;
 /// For a result that was rounded to bfloat16 on its way.
 constexpr double kBfloat16Rounding = 0x1p-8;
 
+using Launch = std::function<void(core::Ops&, const Addresses&)>;
+
 struct Call {
   Precision precision = Precision::fp32;
   std::string detail;  ///< The sizes and options, for messages.
@@ -71,8 +73,8 @@ struct Call {
   Buffers buffers;
   std::function<void(core::Ops&)> prepare;  ///< Optional.
   /// Optional: fills buffers whose layout only the device knows.
-  std::function<void(core::Ops&, const Addresses&)> before;
-  std::function<void(core::Ops&, const Addresses&)> launch;
+  Launch before;
+  Launch launch;
   std::function<void(Buffers&)> unpack;  ///< Optional: splits an output of structs into fields.
 
   [[nodiscard]] DType activation() const { return core::activation_dtype(precision); }

@@ -186,7 +186,12 @@ void fill(Call& call, const NormForwardCase& entry) {
     spread_for_pooling(call);
     call.output("winners", outputs, DType::uint8);
   }
-  call.launch = [entry, turns = turns_of(shape)](core::Ops& ops, const Addresses& at) {
+  call.launch = launch_of(entry);
+}
+
+Launch launch_of(const NormForwardCase& entry) {
+  return [entry, turns = turns_of({entry.positions, entry.channels, entry.runs})](
+             core::Ops& ops, const Addresses& at) {
     for (const Turn& turn : turns) {
       const auto norm = [&](const std::string& suffix) {
         return core::Norm{.momentum = kNormMomentum,
@@ -256,7 +261,12 @@ void fill(Call& call, const NormBackwardCase& entry) {
   if (entry.residual && !extras.shortcut) {
     call.output("dresidual", count);
   }
-  call.launch = [entry, turns = turns_of(shape)](core::Ops& ops, const Addresses& at) {
+  call.launch = launch_of(entry);
+}
+
+Launch launch_of(const NormBackwardCase& entry) {
+  return [entry, turns = turns_of({entry.positions, entry.channels, entry.runs})](
+             core::Ops& ops, const Addresses& at) {
     for (const Turn& turn : turns) {
       const auto norm = [&](const std::string& suffix) {
         return core::NormGradient{

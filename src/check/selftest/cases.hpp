@@ -154,6 +154,10 @@ struct PrimitiveCases {
 
 [[nodiscard]] std::vector<PrimitiveCases> primitives();
 
+/// A call's `launch`, by which the same data can go through another variant.
+[[nodiscard]] Launch launch_of(const NormForwardCase& entry);
+[[nodiscard]] Launch launch_of(const NormBackwardCase& entry);
+
 /// Draws a case's data. Equal arguments give equal calls.
 [[nodiscard]] Call make_call(const Case& any, Precision precision);
 

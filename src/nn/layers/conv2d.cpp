@@ -91,8 +91,11 @@ class Conv2d final : public Weighted {
 
 }  // namespace
 
-ImageLayout layout_for(const Shape& image, std::int64_t multiple,
-                       const Conv2dOptions* only_reader) {
+ImageLayout layout_for(const Shape& image, Precision precision, const Conv2dOptions* only_reader) {
+  constexpr std::int64_t kTensorCoreBytes = 16;
+  const std::int64_t multiple = precision == Precision::fp32
+                                    ? 1
+                                    : kTensorCoreBytes / size_of(core::activation_dtype(precision));
   const ImageLayout padded{core::round_up(image.back(), multiple)};
   if (only_reader == nullptr || image.back() >= multiple) {
     return padded;
@@ -107,7 +110,8 @@ ImageLayout layout_for(const Shape& image, std::int64_t multiple,
   const core::ImageShape output = window.output(input, 1);
   const core::ImageShape folded{1, output.height + high - 1, output.width + wide - 1, block * part};
   // It must save both arithmetic and bytes.
-  if (high * wide * folded.channels >= padded.channels * window.height * window.width ||
+  if (block == 1 ||
+      high * wide * folded.channels >= padded.channels * window.height * window.width ||
       folded.elements() >= input.pixels() * padded.channels) {
     return padded;
   }

@@ -47,9 +47,8 @@ struct ImageLayout {
   core::Folding folding{};    ///< Optional, and then the image has its channels instead.
 };
 
-/// The layout that suits tensor cores, which take `multiple` channels at once. Only an image with
-/// one reader can be folded.
-ImageLayout layout_for(const Shape& image, std::int64_t multiple, const Conv2dOptions* only_reader);
+/// The layout that suits the precision's tensor cores. Only an image with one reader can be folded.
+ImageLayout layout_for(const Shape& image, Precision precision, const Conv2dOptions* only_reader);
 
 LayerPointer make_input(const Shape& shape, const ImageLayout& layout, const InputOptions& options);
 LayerPointer make_conv2d(const Shape& input, const ImageLayout& layout,

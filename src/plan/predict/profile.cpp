@@ -175,10 +175,11 @@ void require_profile_fits(const Profile& profile, const nn::Network& network, Pr
   }
   const std::vector<std::string>& measured = profile.data().layers;
   std::vector<std::string> wanted = layer_identities(network);
-  // How an input lies in memory is no part of the model, and its size shows in the next layer.
+  // Folding an image does not make another model, and its size shows in the next layer.
   for (const int input : network.indices(nn::NodeKind::input)) {
+    const nn::Node& node = network.nodes[input];
     if (input < std::ssize(measured) &&
-        measured[input].starts_with(network.nodes[input].name + " ")) {
+        nn::positions_of(node.shape()) != nn::positions_of(node.field.shape)) {
       wanted[input] = measured[input];
     }
   }

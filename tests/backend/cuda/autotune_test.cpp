@@ -47,6 +47,43 @@ TEST_F(Autotune, TimesOnceAndThenReadsTheCache) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
 }
 
+TEST_F(Autotune, ANormsVariantsAreTimedByDefaultAndTheChoiceIsKeptAndUsed) {
+  const core::NormShape shape{1100, 8};
+  const auto launches = [&] {
+    const Gpus gpus = open_gpus({0});
+    Bench bench(*gpus[0], {.autotune_cache = path});
+    const simgpu::Counters start = simgpu::counters();
+    bench.ops().prepare_norm({shape});
+    const simgpu::Counters prepared = simgpu::counters();
+    const auto vector = [&] { return bench.zeros(8); };
+    bench.ops().run(core::BatchNormForward{.shape = shape,
+                                           .norm = {0, 1, bench.zeros(8800), vector(), vector(),
+                                                    vector(), vector(), vector(), vector()},
+                                           .y = bench.zeros(8800)});
+    return std::pair((prepared - start).graph_launches > 0,
+                     (simgpu::counters() - prepared).kernel_launches);
+  };
+  EXPECT_THAT(launches(), testing::Pair(true, 1));
+  EXPECT_THAT(launches(), testing::Pair(false, 1));
+  EXPECT_THAT(contents(), HasSubstr("\"one_launch\""));
+  EXPECT_THAT(warnings, testing::IsEmpty());
+}
+
+TEST_F(Autotune, EveryFormOfNormPassesItsTrial) {
+  simgpu::reset({.profile = "t4"});  // Its cache is small enough for spans.
+  const Gpus gpus = open_gpus({0});
+  Bench bench(*gpus[0], {.autotune_cache = path});
+  const core::PoolShape pool{{1, 24, 24, 16}, {3, 3, 2, 2, 1, 1}};
+  for (const bool backward : {false, true}) {
+    bench.ops().prepare_norm({{576, 16}, backward, true, true});
+    bench.ops().prepare_norm({{576, 16}, backward, true, true, true});
+    bench.ops().prepare_norm({{576, 16}, backward, true, false, false, pool});
+  }
+  bench.ops().prepare_norm({{5200, 32}, true, true, true});
+  EXPECT_EQ(std::ranges::count(contents(), ';'), 7);
+  EXPECT_THAT(warnings, testing::IsEmpty());
+}
+
 TEST_F(Autotune, TheKeyHoldsShapePrecisionWorkspaceAndGpu) {
   timed_runs();
   EXPECT_GT(timed_runs({{3, 6, 6, 8}, 16, kSmallConv.window}), 0);

@@ -30,7 +30,10 @@ std::vector<core::ConvShape> resnet_convolutions(std::int64_t rows, std::int64_t
       shapes.push_back(shape);
     }
   };
-  add(224, stem_channels, 64, 7, 2);
+  // In bf16 the image is folded.
+  shapes.push_back(stem_channels == 8
+                       ? core::ConvShape{{rows, 115, 115, 16}, 64, {4, 4}}
+                       : core::ConvShape{{rows, 224, 224, stem_channels}, 64, {7, 7, 2, 2, 3, 3}});
   for (std::int64_t width = 64, size = 56; width <= 512; width *= 2, size /= 2) {
     add(size, width, width, 3, 1);
     add(size, width, 4 * width, 1, 1);
@@ -113,7 +116,8 @@ TEST_P(ResNetEngines, AndThoseOfTheSmallCnnAreAllRunByTheSelfTest) {
         for (const PassKind pass : kPasses) {
           const ConvProblem problem{shape, pass, precision, kAmpleWorkspace};
           const std::string used = number_in(chooser.candidates(problem, 1).at(0).name());
-          const bool of_images = pass == PassKind::input_gradient && shape.input.channels <= 8;
+          const bool of_images =
+              pass == PassKind::input_gradient && (shape.input.channels <= 8 || shape == shapes[0]);
           EXPECT_TRUE(of_images || tested.contains({pass, used}))
               << used << ": " << name_of(problem);
         }

@@ -61,15 +61,14 @@ struct StreamingKernel {
 };
 
 constexpr StreamingKernel kStreamingKernels[] = {
-    {"batch_norm_statistics_kernel", 8, false, 3},
-    {"batch_norm_apply_kernel", 8, true, 2},
-    {"batch_norm_sums_kernel", 8, true, 1},
-    {"batch_norm_input_gradient_kernel", 8, true, 0},
+    // For each norm: 3 partial sums, 2 x 2 saved statistics, 2 running ones, 2 for the table.
+    {"NormForward", 16, true, 2 * 11 + 4},
+    {"NormBackward", 16, true, 2 * 5},
     {"AddTerms", 8, true, 1},
     {"ReluGradient", 8, true, 1},
-    {"Accumulate", 4, true, 1},
+    {"accumulate_kernel", 4, true, 1},
     {"add_bias_kernel", 8, true, 0},
-    {"bias_gradient_kernel", 8, false, 1},
+    {"bias_gradient_kernel", 8, false, 2},
     {"max_pool_forward_kernel", 3, true, 1},
     {"max_pool_backward_kernel", 4, true, 0},
     {"average_pool_forward_kernel", 3, true, 0},

@@ -238,13 +238,48 @@ TEST_F(Ordering, AGraphRunsOnlyWhenLaunchedWithFrozenArguments) {
   refused(cudaGraphLaunch(graph, new_stream(1)), "graph belongs to device 0");
 }
 
-TEST_F(Ordering, MisuseSpoilsACaptureUntilItEnds) {
+TEST_F(Ordering, AGraphsBranchesRunBesideEachOtherAndMustBeJoined) {
   cudaEvent_t event = new_event();
+  cudaStream_t branch = new_stream();
+  const auto run = [&](float* written_beside, bool joins) {
+    ok(cudaStreamBeginCapture(first, cudaStreamCaptureModeThreadLocal));
+    ok(launch(fill_kernel, 1, 1, first, data, 1.0F));
+    ok(cudaEventRecord(event, first));
+    ok(cudaStreamWaitEvent(branch, event, 0));
+    ok(launch(increment_kernel, 1, 1, branch, data, written_beside));
+    ok(launch(increment_kernel, 1, 1, first, data, data + 1));
+    if (joins) {
+      ok(cudaEventRecord(event, branch));
+      ok(cudaStreamWaitEvent(first, event, 0));
+    }
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(first, &graph);
+    if (status == cudaSuccess) {
+      ok(cudaGraphInstantiate(&executable, graph, 0));
+      ok(cudaGraphLaunch(executable, first));
+      ok(launch(fill_kernel, 1, 1, first, written_beside, 0.0F));
+      ok(cudaStreamSynchronize(first));
+    }
+    return status;
+  };
+  EXPECT_EQ(run(data + 2, false), cudaErrorStreamCaptureUnjoined);
+  ok(run(data + 2, true));
+  expect_clean();
+  ok(run(data + 1, true));
+  expect_violation("race");
+}
+
+TEST_F(Ordering, MisuseSpoilsACaptureUntilItEnds) {
+  cudaEvent_t event = new_event(0, cudaEventDefault);
+  cudaEvent_t earlier = new_event();
+  ok(cudaEventRecord(earlier, first));
   void* memory = pinned(1);
   const std::function<cudaError_t()> calls[] = {
       [&] { return cudaMalloc(&memory, 4); },
       [&] { return cudaStreamSynchronize(first); },
       [&] { return cudaEventRecord(event, first); },
+      [&] { return cudaStreamWaitEvent(first, earlier, 0); },
       [&] { return cudaMemcpyAsync(data, memory, 4, cudaMemcpyHostToDevice, first); },
       [&] { return cudaMemcpyPeerAsync(data, 0, data + 1, 0, 4, first); },
       [&] { return cudaStreamBeginCapture(first, cudaStreamCaptureModeRelaxed); }};
