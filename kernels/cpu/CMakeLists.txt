@@ -13,7 +13,7 @@ millrace_library(millrace_cpu_kernels
 target_compile_options(millrace_cpu_kernels PRIVATE
   $<IF:$<CONFIG:Debug>,-O1,-O3>
   -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off -falign-loops=32)
-set_source_files_properties(direct.cpp product.cpp PROPERTIES
+set_source_files_properties(direct.cpp product.cpp winograd_transforms.cpp PROPERTIES
   COMPILE_OPTIONS -ffp-contract=fast)
 # Vectors pass only between inlined functions, so their calling convention does not matter.
 target_compile_options(millrace_cpu_kernels PRIVATE -Wno-psabi)

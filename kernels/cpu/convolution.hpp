@@ -16,7 +16,7 @@ void weight_gradient(const Context& context, const core::ConvShape& shape, const
                      const float* dy, float* dw);
 }  // namespace im2col
 
-/// F(2x2, 3x3), which needs 4/9 of the multiplications.
+/// F(2x2, 3x3) or F(2x4, 3x3), which need 4/9 or 3/9 of the multiplications.
 namespace winograd {
 /// Whether it can run this shape in the scratch, and faster than im2col.
 bool suits(const Context& context, const core::ConvShape& shape);

@@ -11,9 +11,19 @@ namespace {
 
 /// With fewer tiles or channels in a block, the transforms cost more than they save.
 constexpr Index kLeastBlock = 32;
+constexpr Index kMostPoints = 24;
+
+/// Wide tiles need fewer products, but have more points to transform the filters to.
+Tiling cheapest(Tiling narrow) {
+  constexpr Index kFilterCost = 96;  // In tiles.
+  Tiling wide = narrow;
+  wide.tile_width = 4;
+  const auto cost = [](const Tiling& each) { return each.points() * (each.tiles() + kFilterCost); };
+  return cost(wide) < cost(narrow) ? wide : narrow;
+}
 
 Tiling tiling_of(const core::ConvShape& shape) {
-  return {shape.input, shape.output(), shape.window.pad_height, shape.window.pad_width};
+  return cheapest({shape.input, shape.output(), shape.window.pad_height, shape.window.pad_width});
 }
 
 /// How many channels of one side, and how many tiles, to take at a time.
@@ -24,13 +34,14 @@ struct Blocking {
 
 /// All `whole` channels of the other side are taken at once. Weights and tiles get half the room
 /// each. BLAS packs the weights anew for each block of tiles, so wide layers take more tiles.
-Blocking choose_blocking(Index room, Index whole, Index divided) {
+Blocking choose_blocking(Index points, Index room, Index whole, Index divided) {
   constexpr Index kLargestBlock = 256;
   // Two units are left over for the rows' padding when the weights lie the other way round.
-  const Index units = room / 2 / Spectrum::row_floats(whole) / kChannelUnit - 2;
+  const Index units = room / 2 / Spectrum::row_floats(points, whole) / kChannelUnit - 2;
   const Index channels = std::clamp<Index>(
       std::min(units * kChannelUnit, core::round_up(divided, kChannelUnit)), 0, kLargestBlock);
-  const Index tiles = room / 2 / (Spectrum::row_floats(whole) + Spectrum::row_floats(channels));
+  const Index tiles =
+      room / 2 / (Spectrum::row_floats(points, whole) + Spectrum::row_floats(points, channels));
   return {channels, std::min(tiles, std::clamp<Index>(whole, 64, kLargestBlock))};
 }
 
@@ -39,17 +50,18 @@ Blocking choose_blocking(Index room, Index whole, Index divided) {
 void correlate(const Tiling& tiling, bool backward, const Share& share, const float* input,
                const float* w, float* output) {
   const Range inputs{0, tiling.input.channels};
+  const Index points = tiling.points();
   const Blocking blocking =
-      choose_blocking(std::ssize(share.scratch), inputs.size(), share.columns.size());
+      choose_blocking(points, std::ssize(share.scratch), inputs.size(), share.columns.size());
   for_each_piece(share.columns, blocking.channels, [&](Range outputs) {
-    const Spectrum filters{backward ? inputs : outputs, backward ? outputs : inputs,
+    const Spectrum filters{backward ? inputs : outputs, backward ? outputs : inputs, points,
                            share.scratch.data()};
     transform_filters(w, backward ? tiling.output.channels : inputs.size(), backward, filters);
     for_each_piece(share.rows, blocking.tiles, [&](Range tiles) {
-      const Spectrum values{tiles, inputs, filters.end()};
-      const Spectrum products{tiles, outputs, values.end()};
+      const Spectrum values{tiles, inputs, points, filters.end()};
+      const Spectrum products{tiles, outputs, points, values.end()};
       transform_inputs(tiling, input, values);
-      for (Index point = 0; point < kPoints; ++point) {
+      for (Index point = 0; point < points; ++point) {
         multiply({.rows = tiles.size(),
                   .columns = outputs.size(),
                   .depth = inputs.size(),
@@ -73,16 +85,17 @@ void share_correlation(const Context& context, int threads, const Tiling& tiling
 void add_weight_gradient(const Tiling& tiling, Range all_tiles, const Share& share, const float* x,
                          const float* dy, float* dw) {
   const Range channels = share.columns;
+  const Index points = tiling.points();
   const Blocking blocking =
-      choose_blocking(std::ssize(share.scratch), channels.size(), share.rows.size());
+      choose_blocking(points, std::ssize(share.scratch), channels.size(), share.rows.size());
   for_each_piece(share.rows, blocking.channels, [&](Range filters) {
-    const Spectrum sums{filters, channels, share.scratch.data()};
+    const Spectrum sums{filters, channels, points, share.scratch.data()};
     for_each_piece(all_tiles, blocking.tiles, [&](Range tiles) {
-      const Spectrum values{tiles, channels, sums.end()};
-      const Spectrum gradients{tiles, filters, values.end()};
+      const Spectrum values{tiles, channels, points, sums.end()};
+      const Spectrum gradients{tiles, filters, points, values.end()};
       transform_inputs(tiling, x, values);
       transform_output_gradients(tiling, dy, gradients);
-      for (Index point = 0; point < kPoints; ++point) {
+      for (Index point = 0; point < points; ++point) {
         multiply({.rows = filters.size(),
                   .columns = channels.size(),
                   .depth = tiles.size(),
@@ -109,7 +122,7 @@ bool suits(const Context& context, const core::ConvShape& shape) {
   // Half of a thread's scratch may hold its copy of the weight gradient.
   const int threads = convolution_threads(context, shape);
   const Index room = std::ssize(scratch_of(context, 0, threads)) / (threads > 1 ? 2 : 1);
-  const Blocking blocking = choose_blocking(room, most, kLeastBlock);
+  const Blocking blocking = choose_blocking(kMostPoints, room, most, kLeastBlock);
   return blocking.channels >= kLeastBlock && blocking.tiles >= kLeastBlock &&
          tiling_of(shape).tiles() >= kLeastBlock;
 }
@@ -121,8 +134,8 @@ void forward(const Context& context, const core::ConvShape& shape, const float* 
 
 void input_gradient(const Context& context, const core::ConvShape& shape, const float* dy,
                     const float* w, float* dx) {
-  const Tiling reverse{shape.output(), shape.input, 2 - shape.window.pad_height,
-                       2 - shape.window.pad_width};
+  const Tiling reverse = cheapest(
+      {shape.output(), shape.input, 2 - shape.window.pad_height, 2 - shape.window.pad_width});
   share_correlation(context, convolution_threads(context, shape), reverse, true, dy, w, dx);
 }
 

@@ -1,25 +1,26 @@
 #pragma once
 
-// The transforms of Winograd's F(2x2, 3x3). A tile is 2x2 outputs and the 4x4 inputs under them.
-// Tiles and filters both turn into 16 points, at each of which convolution is a matrix product.
-// Channel ranges are multiples of kPackWidth.
+// The transforms of Winograd's method. A tile is 2x2 or 2x4 outputs, and the 4x4 or 4x6 inputs
+// under them. Tiles and filters both turn into 16 or 24 points, at each of which convolution is a
+// matrix product. Larger tiles would cost digits. Channel ranges are multiples of kPackWidth.
 
 #include "kernels/cpu/loops.hpp"
 
 namespace millrace::cpu::winograd {
 
-constexpr Index kPoints = 16;
-
 /// A matrix for each point, with a row for each tile or filter and a column for each channel.
 struct Spectrum {
   Range rows;
   Range channels;
+  Index points = 0;
   float* data = nullptr;
 
   /// The padding keeps a row's points, and a point's rows, in different cache sets.
-  static constexpr Index row_floats(Index width) { return kPoints * (width + 16) + 16; }
+  static constexpr Index row_floats(Index points, Index width) {
+    return points * (width + 16) + 16;
+  }
   [[nodiscard]] Index point_stride() const { return channels.size() + 16; }
-  [[nodiscard]] Index row_stride() const { return row_floats(channels.size()); }
+  [[nodiscard]] Index row_stride() const { return row_floats(points, channels.size()); }
   [[nodiscard]] float* point(Index index) const { return data + index * point_stride(); }
   [[nodiscard]] float* end() const { return data + rows.size() * row_stride(); }
 };
@@ -30,9 +31,11 @@ struct Tiling {
   core::ImageShape output;
   int pad_height = 0;
   int pad_width = 0;
+  int tile_width = 2;
 
+  [[nodiscard]] Index points() const { return Index{4} * (tile_width + 2); }
   [[nodiscard]] Index down() const { return divide_up(output.height, 2); }
-  [[nodiscard]] Index across() const { return divide_up(output.width, 2); }
+  [[nodiscard]] Index across() const { return divide_up(output.width, tile_width); }
   [[nodiscard]] Index tiles() const { return output.rows * down() * across(); }
 };
 
