@@ -26,7 +26,9 @@ struct TrainerOptions {
   bool graphs = true;         ///< Replays runs of kernels as CUDA graphs.
   /// Times cuDNN's engines. Results then agree between runs only to rounding, unless cached.
   bool autotune = false;
-  std::string autotune_cache{};  ///< The file that keeps those choices. Empty keeps none.
+  /// The file that keeps those choices, and those among Millrace's own kernels, which are always
+  /// timed and change no bit. Empty keeps none.
+  std::string autotune_cache{};
   WarningHandler on_warning{};
   /// Times every command with device events, and keeps this many of the latest steps.
   int traced_steps = 0;
@@ -36,6 +38,10 @@ struct TrainerOptions {
   Processes processes{};
   /// Whether `on_warning` hears that a plan is in fp32 although its GPUs have a faster precision.
   bool suggest_precision = true;
+  /// Lets a CPU device with several micro-batches keep its weights packed during a step, which
+  /// saves a few percent. It takes twice the weights' memory beyond the plan, if the host has
+  /// plenty free and the plan does not recompute.
+  bool pack_weights = true;
 };
 
 /// What a step will have computed. Reading a value waits for that step alone. It stays valid after

@@ -7,6 +7,8 @@
 
 namespace millrace::cpu {
 
+class PanelCache;
+
 /// A row-major matrix, or the transpose of one.
 struct Operand {
   const float* data = nullptr;
@@ -25,6 +27,7 @@ struct Product {
   float* result = nullptr;
   std::int64_t result_stride = 0;
   bool accumulate = false;
+  PanelCache* cache = nullptr;  ///< Optional, if the right operand is made of weights.
 };
 
 /// See `multiply`.

@@ -10,18 +10,20 @@ namespace {
 
 /// A convolution's sizes as matrices.
 struct Matrices {
-  explicit Matrices(const core::ConvShape& conv)
+  Matrices(const Context& context, const core::ConvShape& conv)
       : shape(conv),
         positions(conv.output().pixels()),
         columns(conv.input.channels * conv.window.height * conv.window.width),
         filters(conv.out_channels),
-        pointwise(conv.window == core::Window{}) {}
+        pointwise(conv.window == core::Window{}),
+        packed_weights(context.packed_weights) {}
 
   core::ConvShape shape;
   Index positions;
   Index columns;
   Index filters;
   bool pointwise;  ///< The image is its own patch matrix.
+  PanelCache* packed_weights;
 };
 
 /// Cuts a block of the patch matrix into tiles that stay in the cache. BLAS packs the weights anew
@@ -71,7 +73,8 @@ void tile_gradient(const Matrices& sizes, const Tile& tile, const float* dy, con
             .left = {dy + tile.positions.begin * sizes.filters, sizes.filters},
             .right = {w + tile.columns.begin, sizes.columns},
             .result = result,
-            .result_stride = result_stride});
+            .result_stride = result_stride,
+            .cache = sizes.packed_weights});
 }
 
 /// Writes some channels of some lines of dx. It multiplies first and scatters after, so a stride
@@ -106,7 +109,7 @@ void scatter_gradient(const Matrices& sizes, const Share& share, const float* dy
 
 void forward(const Context& context, const core::ConvShape& shape, const float* x, const float* w,
              float* y) {
-  const Matrices sizes(shape);
+  const Matrices sizes(context, shape);
   const Grid grid = arrange(convolution_threads(context, shape), sizes.positions, sizes.filters);
   for_each_share(context, grid, sizes.positions, sizes.filters, [&](const Share& share) {
     const Range filters = share.columns;
@@ -119,14 +122,15 @@ void forward(const Context& context, const core::ConvShape& shape, const float* 
                 .right = weights.transpose(),
                 .result = y + tile.positions.begin * sizes.filters + filters.begin,
                 .result_stride = sizes.filters,
-                .accumulate = tile.columns.begin > 0});
+                .accumulate = tile.columns.begin > 0,
+                .cache = sizes.packed_weights});
     });
   });
 }
 
 void input_gradient(const Context& context, const core::ConvShape& shape, const float* dy,
                     const float* w, float* dx) {
-  const Matrices sizes(shape);
+  const Matrices sizes(context, shape);
   const core::ImageShape& in = shape.input;
   const Grid grid = arrange(convolution_threads(context, shape), sizes.positions, in.channels);
   const Index height = sizes.pointwise ? in.pixels() : in.rows * in.height;
@@ -144,7 +148,7 @@ void input_gradient(const Context& context, const core::ConvShape& shape, const 
 
 void weight_gradient(const Context& context, const core::ConvShape& shape, const float* x,
                      const float* dy, float* dw) {
-  const Matrices sizes(shape);
+  const Matrices sizes(context, shape);
   const auto add_block = [&](Range positions, const Share& share, float* sums) {
     const Range filters = share.rows;
     for_each_tile(sizes, positions, share.columns, share.scratch, [&](const Tile& tile) {

@@ -8,6 +8,7 @@
 #include "core/norm_primitives.hpp"
 #include "core/optimizer_primitives.hpp"
 #include "core/primitives.hpp"
+#include "kernels/cpu/panel_cache.hpp"
 #include "kernels/cpu/team.hpp"
 
 namespace millrace::cpu {
@@ -20,6 +21,7 @@ struct Context {
   /// At least kMinimumScratchFloats. It changes a convolution's rounding only when it is too small
   /// for every thread's preferred tile.
   std::span<float> scratch;
+  PanelCache* packed_weights = nullptr;  ///< Optional. It changes no result.
 };
 
 /// Channel counts and patch sizes must fit an int.

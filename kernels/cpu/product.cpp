@@ -166,8 +166,20 @@ void multiply_in_registers(const Product& product) {
   for_each_piece({0, product.depth}, kMaxDepth, [&](Range depth) {
     const Index width = kMaxPanelFloats / depth.size() / kPanelWidth * kPanelWidth;
     for_each_piece({0, product.columns}, width, [&](Range columns) {
-      const Panels panels{depth, columns, data};
-      vectorised([=] { fill_panels(product.right, panels); });
+      const Operand right = product.right;
+      const auto fill = [=](float* target) {
+        vectorised([=] { fill_panels(right, {depth, columns, target}); });
+      };
+      const PanelCache::Key key{right.data,
+                                {right.transposed ? -right.stride : right.stride, depth.begin,
+                                 depth.end, columns.begin, columns.end}};
+      float* kept = product.cache != nullptr
+                        ? product.cache->find(key, depth.size() * columns.size(), fill)
+                        : nullptr;
+      if (kept == nullptr) {
+        fill(data);
+      }
+      const Panels panels{depth, columns, kept != nullptr ? kept : data};
       if (product.left.transposed) {
         vectorised([=] { multiply_transposed(product, panels); });
       } else {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 
@@ -49,6 +50,10 @@ class Ops : public Interface {
   /// the primitives that follow, so its operands must stay until the next one starts. What it adds
   /// to dw may arrive as late as the end of this call, and no two may have the same dw.
   virtual void overlap(const std::function<void()>& enqueue) { enqueue(); }
+
+  /// Says that no weights change from here to the next such call. Meanwhile the device may keep
+  /// them in `memory`, in the form that its products need. It is enqueued like a primitive.
+  virtual void keep_weights(std::span<std::byte> /*memory*/) {}
 
   /// Lets the device choose a NormVariant. It may wait and allocate.
   virtual void prepare_norm(const NormProblem& /*problem*/) {}

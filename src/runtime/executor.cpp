@@ -161,9 +161,7 @@ Executor::Ticket Executor::run(SegmentKind segment, HostIo io) {
   HostIo& running = running_.emplace_back(Running{segment, &block, std::move(io)}).io;
   block.user = completed_ + std::ssize(running_);
   guarded(running.step, [&] {
-    if (segment != SegmentKind::evaluate) {
-      resources_.rely_on_peers();
-    }
+    resources_.announce(segment);
     issue(segment, block, running);
     if (block.gather) {
       block.gather->exchange();

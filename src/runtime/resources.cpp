@@ -109,6 +109,35 @@ void Resources::require_memory(std::int64_t host_bytes) const {
   }
 }
 
+void Resources::make_room_for_packed_weights() {
+  constexpr std::int64_t kMargin = 4;
+  if (!first_device().traits().host_memory || program_.rows[0].size() < 2 ||
+      program_.options.inference_only || program_.options.recompute) {
+    return;
+  }
+  const auto wanted = [&](int index) { return 2 * program_.layout_of(index).memory.weights; };
+  std::int64_t spare = first_device().free_bytes();
+  for (int index = 0; index < program_.device_count(); ++index) {  // Others may share the host.
+    spare -= program_.layout_of(index).memory.total() + kMargin * wanted(index);
+  }
+  for (int index = local_.first_device; spare > 0 && index < local_.end_device; ++index) {
+    if (wanted(index) > 0) {
+      packed_weights_[index] = {device(index).allocate(wanted(index)), wanted(index)};
+    }
+  }
+}
+
+void Resources::announce(planning::SegmentKind segment) const {
+  const bool repeats = segment == planning::SegmentKind::forward_backward ||
+                       segment == planning::SegmentKind::accumulate;
+  for (const auto& [index, room] : packed_weights_) {
+    ops(index).keep_weights({room.first.get(), repeats ? room.second : 0});
+  }
+  if (segment != planning::SegmentKind::evaluate) {
+    rely_on_peers();
+  }
+}
+
 void Resources::create_streams() {
   std::set<int> used;
   std::set<std::pair<int, int>> links;

@@ -95,6 +95,12 @@ class Resources {
   /// A copy of a caller's tensor, which may lie on any GPU.
   [[nodiscard]] Tensor fetch(const TensorView& view) const;
 
+  /// Lets CPU devices that run several micro-batches pack their weights once a step, which takes
+  /// twice the weights' memory beyond the plan. It does nothing unless the host has much more free.
+  void make_room_for_packed_weights();
+  /// Comes before each run of a segment.
+  void announce(planning::SegmentKind segment) const;
+
  private:
   void require_memory(std::int64_t host_bytes) const;
   void create_streams();
@@ -109,6 +115,7 @@ class Resources {
   LocalReplicas local_;
   Devices devices_;
   std::vector<core::Memory> arenas_;
+  std::map<int, std::pair<core::Memory, std::size_t>> packed_weights_;  ///< By device, with sizes.
   core::Memory bounce_;                                 ///< Pinned, for `read` and `write`.
   std::vector<std::unique_ptr<core::Stream>> streams_;  ///< Null where the program uses none.
   mutable std::map<int, std::unique_ptr<core::Event>> marks_;  ///< By stream, from their first use.

@@ -97,6 +97,9 @@ Trainer::Impl::Impl(Plan given_plan, Devices given_devices, const Optimizer& giv
   nn::Network regrouped = program.network;
   groups = nn::assign_groups(regrouped, program.options.parameter_groups);
   suggest_precision(program.options, devices.info(0), options);
+  if (options.pack_weights) {
+    resources.make_room_for_packed_weights();
+  }
   if (resources.first_device().traits().needs_warm_up &&
       !program.segment(SegmentKind::reduce).commands.empty()) {
     executor.run(SegmentKind::reduce, {});  // Ranks connect at first use. The gradients are zero.

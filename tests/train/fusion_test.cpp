@@ -52,6 +52,13 @@ TEST_F(Training, ACutBetweenFusedLayersChangesNoBit) {
   }
 }
 
+TEST_F(Training, WeightsThatStayPackedDuringAStepChangeNoBit) {
+  const PlanOptions options{.batch = 6, .micro_batches = 3};
+  const Model model = stem_and_block(32);
+  EXPECT_TRUE(same_bits(train(model, {options, Adam{}, {.pack_weights = true}}),
+                        train(model, {options, Adam{}, {.pack_weights = false}})));
+}
+
 TEST_F(Training, AFoldedStemHasTheGradientsOfAPlainOne) {
   const std::vector<Precision> precisions = devices_for(plan(chain(2), {})).info(0).precisions;
   Model model;

@@ -30,6 +30,14 @@ class Ops final : public core::Ops {
         context_{&team_,
                  {reinterpret_cast<float*>(workspace.data()), workspace.size() / sizeof(float)}} {}
 
+  void keep_weights(std::span<std::byte> memory) override {
+    stream_.enqueue([this, memory] {
+      packed_weights_.reset(
+          {reinterpret_cast<float*>(memory.data()), memory.size() / sizeof(float)});
+      context_.packed_weights = memory.empty() ? nullptr : &packed_weights_;
+    });
+  }
+
   void prepare_conv(const core::ConvShape& shape, core::PassKind /*pass*/) override {
     require_blas_sizes(shape);
   }
@@ -55,6 +63,7 @@ class Ops final : public core::Ops {
   Team team_;
   Stream& stream_;
   Context context_;
+  PanelCache packed_weights_;
 };
 
 }  // namespace

@@ -101,6 +101,27 @@ TEST(CpuConvolution, LargeShapesFitTheSmallestScratchWithAnyThreadCount) {
   }
 }
 
+TEST(CpuConvolution, PackedWeightsAreReadOnceUntilTheCacheIsReset) {
+  ConvProblem problem({{2, 4, 4, 32}, 32, {}});
+  KernelRig rig(1);
+  PanelCache cache;
+  std::vector<float> memory(problem.w.size());
+  Context context = rig.context();
+  context.packed_weights = &cache;
+  const auto forward = [&] {
+    std::vector<float> y(problem.y.size());
+    run(context, core::Convolution{problem.shape, core::PassKind::forward, problem.x.data(),
+                                   problem.w.data(), y.data()});
+    return y;
+  };
+  cache.reset(memory);
+  EXPECT_LT(test::relative_error(forward(), problem.y), 1e-6);
+  std::ranges::fill(problem.w, 0.0F);
+  EXPECT_LT(test::relative_error(forward(), problem.y), 1e-6);
+  cache.reset(std::span(memory).first(16));  // Too small to keep anything.
+  EXPECT_EQ(forward(), std::vector<float>(problem.y.size()));
+}
+
 TEST(CpuConvolution, RandomShapesMatchFloat64) {
   std::mt19937 engine(7);
   const auto pick = [&](int low, int high) {
