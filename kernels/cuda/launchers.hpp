@@ -54,6 +54,9 @@ cudaError_t run(const Queue& queue, const core::SliceSquares& args);
 cudaError_t run(const Queue& queue, const core::Sum& args);
 cudaError_t run(const Queue& queue, const core::Update& args);
 
+/// Writes the primitive's folded weights and bias.
+cudaError_t fold_norm(const Queue& queue, const core::NormalisedConvolution& args);
+
 /// The variants that can win on this GPU, the likeliest first.
 std::vector<core::NormVariant> norm_variants(const Queue& queue, const core::NormProblem& problem);
 
@@ -80,6 +83,8 @@ struct Separable {
   const float* factors[4] = {};  ///< In device memory.
   unsigned sizes[4] = {};
   float scale = 1;
+  float shift = 0;    ///< Added to that,
+  bool relu = false;  ///< before a ReLU.
 
   [[nodiscard]] std::int64_t elements() const {
     return std::int64_t{sizes[0]} * sizes[1] * sizes[2] * sizes[3];

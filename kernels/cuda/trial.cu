@@ -15,7 +15,7 @@ __device__ float element_of(const Separable& tensor, std::int64_t offset) {
     value *= load_global(tensor.factors[axis] + rest % tensor.sizes[axis]);
     rest /= tensor.sizes[axis];
   }
-  return value;
+  return tensor.relu ? rectify(value + tensor.shift) : value + tensor.shift;
 }
 
 /// Writes y once.

@@ -139,6 +139,44 @@ struct BatchNormBackward {
   NormVariant variant = NormVariant::fastest;
 };
 
+/// What a convolution does to its result before storing it: + a residual, + a bias, a ReLU.
+struct Epilogue {
+  bool bias = false;  ///< Without it there is no epilogue.
+  bool residual = false;
+  bool relu = false;
+
+  bool operator==(const Epilogue&) const = default;
+};
+
+/// y = relu(norm(convolution) + residual), by the norm's running statistics. A device may fold the
+/// norm into the weights, which rounds otherwise than two calls do. It must be prepared.
+struct NormalisedConvolution {
+  static constexpr const char* kName = "normalised_convolution";
+  ConvShape shape;
+  bool relu = false;
+  Norm norm;  ///< Its x is the convolution's input.
+  const void* weights = nullptr;
+  const float* master_weights = nullptr;  ///< The same before rounding to the activation type.
+  const void* residual = nullptr;         ///< Optional.
+  void* y = nullptr;
+  void* folded_weights = nullptr;  ///< Room for those, and for a bias, in the activation type.
+  void* folded_bias = nullptr;
+
+  [[nodiscard]] Epilogue epilogue() const { return {true, residual != nullptr, relu}; }
+
+  /// The norm as a call of its own, in place, after the convolution has written y.
+  [[nodiscard]] BatchNormForward norm_apart() const {
+    BatchNormForward apart{.shape = {shape.output().pixels(), shape.out_channels},
+                           .mode = Mode::evaluate,
+                           .relu = relu,
+                           .norm = norm,
+                           .residual = residual,
+                           .y = y};
+    apart.norm.x = y;
+    return apart;
+  }
+};
+
 /// What the speed of a norm's pass depends on.
 struct NormProblem {
   NormShape shape;

@@ -25,10 +25,10 @@ class Interface {
 /// Every backend has a `run` for each of these.
 using Primitive =
     std::variant<Convolution, Linear, AddBias, BiasGradient, BatchNormForward, BatchNormBackward,
-                 Add, ReluBackward, MaxPoolForward, MaxPoolBackward, AveragePoolForward,
-                 AveragePoolBackward, UpsampleForward, UpsampleBackward, Transpose, InputConversion,
-                 ColumnCopy, DropoutForward, DropoutBackward, CrossEntropy, MeanSquaredError,
-                 SliceSquares, Sum, Update>;
+                 NormalisedConvolution, Add, ReluBackward, MaxPoolForward, MaxPoolBackward,
+                 AveragePoolForward, AveragePoolBackward, UpsampleForward, UpsampleBackward,
+                 Transpose, InputConversion, ColumnCopy, DropoutForward, DropoutBackward,
+                 CrossEntropy, MeanSquaredError, SliceSquares, Sum, Update>;
 
 struct ConvEngine {
   std::string name;
@@ -60,6 +60,10 @@ class Ops : public Interface {
   /// Chooses how to run a convolution pass. Called before that pass is first used; it may wait and
   /// allocate. Throws InvalidArgument if the device cannot run it within the workspace.
   virtual void prepare_conv(const ConvShape& shape, PassKind pass) = 0;
+  /// The same for a NormalisedConvolution.
+  virtual void prepare_normalised_conv(const ConvShape& shape, const Epilogue& /*epilogue*/) {
+    prepare_conv(shape, PassKind::forward);
+  }
   /// For the self-test, on a device that has several engines for a convolution. Runs a prepared
   /// pass with the next of them from now on, and returns it. Once all have had a turn it goes back
   /// to the chosen one, and returns nothing.

@@ -6,7 +6,7 @@
 //
 // A `void*` is a dense tensor of the activation type: bfloat16 under Precision::bf16, else float.
 // Arithmetic is fp32 and each stored result is rounded once, to nearest even. Every tensor starts
-// on a 256-byte boundary. No output overlaps an input.
+// on a 256-byte boundary. No output overlaps an input, unless the primitive says so.
 
 #include <millrace/layer.hpp>
 

@@ -1,6 +1,7 @@
 #include "nn/network.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "nn/layers/layers.hpp"
 #include "nn/parameter_groups.hpp"
@@ -115,6 +116,24 @@ void mark_gradients(Network& network) {
   }
 }
 
+void mark_followers(Network& network, bool inference_only) {
+  const std::vector<std::vector<int>> uses = find_uses(network);
+  for (int index = 0; index < network.size(); ++index) {
+    const Node& node = network.nodes[index];
+    const auto* norm = node.recipe<NormRecipe>();
+    if (norm == nullptr || !(inference_only || (norm->frozen && !node.needs_gradient))) {
+      continue;
+    }
+    Node& source = network.nodes[node.inputs[0]];
+    const auto* conv = source.recipe<Conv2dOptions>();
+    // A stem that folds its weights has something saved.
+    if (conv != nullptr && !conv->bias && source.signature().saved.empty() &&
+        uses[node.inputs[0]].size() == 1) {
+      source.follows = index;
+    }
+  }
+}
+
 /// What `outer` becomes if it takes in the norm that makes its last input. Nothing if it cannot.
 std::optional<NormRecipe> recipe_with(const Node& outer, NormRecipe inner) {
   if (const auto* pool = outer.recipe<MaxPoolRecipe>();
@@ -134,16 +153,24 @@ std::optional<NormRecipe> recipe_with(const Node& outer, NormRecipe inner) {
 
 }  // namespace
 
-void fuse_within_stages(Network& network, std::vector<int>& stage_of) {
+void fuse_within_stages(Network& network, std::vector<int>& stage_of, bool share_runs) {
   const std::vector<std::vector<int>> uses = find_uses(network);
   for (int index = 0; index < network.size(); ++index) {
     Node& outer = network.nodes[index];
     if (outer.kind != NodeKind::layer) {
       continue;
     }
+    if (const Node& conv = network.nodes[outer.inputs[0]]; conv.follows == index) {
+      outer.layer = make_normalised_conv(network.nodes[conv.inputs[0]].shape(), conv,
+                                         *outer.recipe<NormRecipe>());
+      outer.inner = std::exchange(outer.inputs[0], conv.inputs[0]);
+      stage_of[outer.inner] = -1;
+      continue;
+    }
     const int inner = outer.inputs.back();
     const auto* norm = network.nodes[inner].recipe<NormRecipe>();
-    if (norm == nullptr || uses[inner].size() > 1 || stage_of[inner] != stage_of[index]) {
+    if (norm == nullptr || uses[inner].size() > 1 || stage_of[inner] != stage_of[index] ||
+        (share_runs && !norm->frozen)) {
       continue;
     }
     std::vector<int> inputs = outer.inputs;
@@ -172,8 +199,8 @@ std::vector<int> Network::indices(NodeKind kind) const {
   return found;
 }
 
-Network fuse(const Network& network, Precision precision,
-             const std::vector<ParameterGroup>& groups) {
+Network fuse(const Network& network, Precision precision, const std::vector<ParameterGroup>& groups,
+             bool inference_only) {
   const std::vector<std::vector<int>> uses = find_uses(network);
   require_all_used(network, uses);
   Network merged = network;
@@ -197,6 +224,7 @@ Network fuse(const Network& network, Precision precision,
   }
   assign_groups(result, groups);
   mark_gradients(result);
+  mark_followers(result, inference_only);
   return result;
 }
 

@@ -35,6 +35,9 @@ struct Node {
   std::vector<std::string> absorbed;  ///< The layers that were fused into this one.
   std::vector<int> groups;  ///< For each parameter: its entry of UpdateScalars::groups, or kFrozen.
   bool needs_gradient = false;  ///< It trains, or follows a node that does, and leads to a loss.
+  /// Of a convolution: the norm that is folded into it. That changes their rounding, so the two
+  /// always run together, on the norm's stage.
+  int follows = -1;
   /// After `fuse_within_stages`: the node whose work this one's layer does too, if any.
   int inner = -1;
 
@@ -73,14 +76,16 @@ struct Network {
 
 /// The network as it runs. Batch norm, residual add and ReLU become one node, at the place of the
 /// last of them; the losses come last; images that only convolutions read are padded or folded for
-/// tensor cores unless the precision is fp32; and `groups` and `needs_gradient` are set. Throws
-/// InvalidArgument if a value is never used.
+/// tensor cores unless the precision is fp32; and `groups`, `needs_gradient` and `follows` are set.
+/// Throws InvalidArgument if a value is never used.
 Network fuse(const Network& network, Precision precision,
-             const std::vector<ParameterGroup>& groups = {});
+             const std::vector<ParameterGroup>& groups = {}, bool inference_only = false);
 
 /// Fuses further, where two nodes share a stage: a norm goes into the residual add or the max
 /// pooling that alone reads it. The result has the bits of the two, so a cut may still part them.
-/// The nodes keep their numbers, and one that became `inner` is left without a stage.
-void fuse_within_stages(Network& network, std::vector<int>& stage_of);
+/// A convolution goes into the norm that it `follows`. The nodes keep their numbers, and one that
+/// became `inner` is left without a stage. Norms that stop halfway, because they `share_runs` with
+/// other replicas, stay apart.
+void fuse_within_stages(Network& network, std::vector<int>& stage_of, bool share_runs);
 
 }  // namespace millrace::nn

@@ -90,6 +90,11 @@ StageGraph make_stage_graph(const nn::Network& network, const std::vector<int>& 
       graph.stage_of[graph.layers[layer]] = stage;
     }
   }
+  for (const int node : graph.layers) {
+    if (const int norm = network.nodes[node].follows; norm >= 0) {
+      graph.stage_of[node] = graph.stage_of[norm];
+    }
+  }
   for (const int loss : network.indices(nn::NodeKind::loss)) {
     graph.stage_of[loss] = graph.stages() - 1;
   }

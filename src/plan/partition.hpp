@@ -12,7 +12,8 @@ namespace millrace::planning {
 /// fall between any two. A batch norm with its add and ReLU counts as one.
 struct StageGraph {
   std::vector<int> layers;  ///< The node of each layer.
-  /// Stage s runs the layers from edges[s] up to edges[s + 1]. The last also runs the losses.
+  /// Stage s runs the layers from edges[s] up to edges[s + 1]. The last also runs the losses,
+  /// and a convolution that follows a norm goes with that.
   std::vector<int> edges;
   std::vector<int> stage_of;  ///< For each node; -1 for a field, which goes to all who read it.
 

@@ -81,9 +81,9 @@ std::vector<StageInfo> Plan::stages() const {
     info.last_layer = node(graph.edges[stage + 1] - 1).name;
     info.device = program_->stages[stage].device;
     info.slots = program_->stages[stage].slots;
-    for (int layer = graph.edges[stage]; layer < graph.edges[stage + 1]; ++layer) {
-      for (const nn::StateSpec& parameter : node(layer).signature().parameters) {
-        info.parameters += element_count(parameter.shape);
+    for (const int index : graph.layers) {
+      for (const nn::StateSpec& parameter : program_->network.nodes[index].signature().parameters) {
+        info.parameters += graph.stage_of[index] == stage ? element_count(parameter.shape) : 0;
       }
     }
     const planning::StageCode& code =

@@ -156,7 +156,7 @@ void require_trainable(const nn::Network& network, const Request& request) {
 
 nn::Network network_for(const Model& model, const PlanOptions& options) {
   return nn::fuse(nn::freeze_statistics(model.network(), options.frozen_statistics),
-                  options.precision, options.parameter_groups);
+                  options.precision, options.parameter_groups, options.inference_only);
 }
 
 bool uses_batch_statistics(const nn::Network& network) {

@@ -107,11 +107,12 @@ void EagerLauncher::bind_state(const Command& command, const Instruction& instru
   bind(pass_.parameters, stage.weights, &NodeLayout::parameters);
   bind(pass_.gradients, stage.gradients, &NodeLayout::parameters);
   bind(pass_.statistics, stage.statistics, &NodeLayout::statistics);
-  const NodeLayout& layout = program_.nodes[instruction.node];
+  const NodeLayout& layout =
+      program_.nodes[instruction.inner != kNone ? instruction.inner : instruction.node];
   if (layout.parameters.empty()) {
     pass_.weight = nullptr;
   } else if (stage.rounded_weights == kNone) {
-    pass_.weight = pass_.parameters[0];
+    pass_.weight = resources_.at<float>(device, stage.weights) + layout.parameters[0];
   } else {
     pass_.weight =
         resources_.at<std::uint16_t>(device, stage.rounded_weights) + layout.parameters[0];

@@ -90,6 +90,13 @@ Expected expect(const checks::ConvCase& entry, const Call& call) {
   return {{"result", result}};
 }
 
+Expected expect(const checks::NormalisedConvCase& entry, Call call) {
+  call.buffers["x"].values = expect(checks::ConvCase{entry.shape}, call).at("result");
+  const checks::NormForwardCase norm{entry.shape.output().pixels(), entry.shape.out_channels,
+                                     Mode::evaluate, entry.relu, entry.residual};
+  return {{"result", test::expect(norm, call).at("y")}};
+}
+
 /// A linear layer is a 1x1 convolution of one-pixel images.
 Expected expect(const checks::LinearCase& entry, const Call& call) {
   const core::ConvShape shape{

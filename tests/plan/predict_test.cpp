@@ -2,7 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include <gmock/gmock.h>
 #include <millrace/error.hpp>
+
 #include <millrace/models.hpp>
 #include <millrace/planner.hpp>
 
@@ -218,6 +220,18 @@ TEST(Planner, KeepsWithinTheMemoryLimit) {
   }
   EXPECT_TRUE(says(tuning, "past the limit"));
   EXPECT_ERROR(tuned(1 << 20), OutOfMemory, "1.0 MiB", "smallest needs");
+}
+
+TEST(Planner, TakesAProfileThatWasMeasuredOnImagesThatWereNotFolded) {
+  const Plan planned = plan(models::resnet18({}), {.precision = Precision::bf16});
+  const nn::Network& network = planned.program().network;
+  const auto data = std::make_shared<planning::ProfileData>();
+  data->precision = Precision::bf16;
+  data->layers = planning::layer_identities(network);
+  ASSERT_EQ(data->layers[0], "images [115, 115, 16] 0");
+  data->layers[0] = "images [224, 224, 8] 0";
+  EXPECT_THAT(data->layers, testing::Contains("conv1 [112, 112, 64] 25088"));
+  EXPECT_NO_THROW(planning::require_profile_fits(Profile(data), network, Precision::bf16));
 }
 
 TEST(Planner, RefusesAnotherModelsProfileAndPassesOnAPlansRefusal) {

@@ -52,6 +52,49 @@ TEST_F(Training, ACutBetweenFusedLayersChangesNoBit) {
   }
 }
 
+TEST_F(Training, AFrozenNormThatIsFoldedIntoItsConvolutionIsNeverCutFromIt) {
+  Model model;
+  Value x = model.input("images", {12, 12, 8});
+  for (const std::string name : {"first", "second"}) {
+    const Value y = model.batch_norm(
+        name + ".bn",
+        model.conv2d(name + ".conv", x, {.channels = 8, .padding = 1, .bias = false}));
+    x = model.relu(name + ".relu", name == "first" ? y : model.add("add", y, x));
+  }
+  x = model.linear("fc", model.global_average_pool("average", x), {.features = 4});
+  model.output("logits", x);
+  model.cross_entropy(x, model.labels("labels"));
+  const TensorMap trained = train(model, {{.batch = 4}, Adam{.lr = 0.05}});
+  const TensorMap batch = random_batch(model, 4, 9);
+
+  const Devices devices = devices_for(plan(model, {}));
+  for (const Precision precision : devices.info(0).precisions) {
+    const auto logits = [&](PlanOptions options) {
+      options.batch = 4;
+      options.micro_batches = 1;
+      options.precision = precision;
+      Trainer trainer = make_trainer(model, {options});
+      trainer.set_weights(trained);
+      if (!options.parameter_groups.empty()) {
+        trainer.step(views_of(batch));
+      }
+      return trainer.predict(views_of(batch));
+    };
+    PlanOptions frozen{.parameter_groups = {{.names = {"first", "second"}, .frozen = true}}};
+    frozen.frozen_statistics = {"*"};
+    for (const PlanOptions& whole : {PlanOptions{.inference_only = true}, frozen}) {
+      for (const char* name : {"first.bn", "second.conv", "second.bn"}) {
+        PlanOptions cut = whole;
+        cut.split_before = {name};
+        EXPECT_TRUE(same_bits(logits(cut), logits(whole))) << name;
+      }
+    }
+    EXPECT_EQ(fused_pairs(plan(model, frozen)), 2);
+    EXPECT_TRUE(all_close(logits({.inference_only = true}), logits({}),
+                          precision == Precision::fp32 ? 1e-6 : 0x1p-6));
+  }
+}
+
 TEST_F(Training, WeightsThatStayPackedDuringAStepChangeNoBit) {
   const PlanOptions options{.batch = 6, .micro_batches = 3};
   const Model model = stem_and_block(32);

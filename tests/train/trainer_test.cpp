@@ -117,7 +117,9 @@ TEST_F(Training, WeightsSavedFromOneCutLoadIntoAnother) {
   Trainer second = make_trainer(model, {{.batch = 4, .inference_only = true}});
   second.load_weights(folder.file("weights"));
   EXPECT_TRUE(same_bits(second.weights(), first.weights()));
-  EXPECT_TRUE(same_bits(second.predict(views_of(batch)), first.predict(views_of(batch))));
+  // A plan for inference folds norms into convolutions, which a GPU rounds in another way.
+  EXPECT_TRUE(all_close(second.predict(views_of(batch)), first.predict(views_of(batch)),
+                        std::string(kDeviceKind) == "cpu" ? 0 : 1e-6));
   EXPECT_EQ(read_safetensors(folder.file("weights")).metadata.at("note"), "kept");
   EXPECT_ERROR(second.step(views_of(batch)), InvalidArgument, "inference_only");
 }

@@ -53,6 +53,12 @@ class Ops final : public core::Ops {
     stream_.enqueue([this, args] { cpu::run(context_, args); });
   }
 
+  void enqueue(const core::NormalisedConvolution& args) {
+    enqueue(
+        core::Convolution{args.shape, core::PassKind::forward, args.norm.x, args.weights, args.y});
+    enqueue(args.norm_apart());
+  }
+
   /// A linear layer is a 1x1 convolution.
   void enqueue(const core::Linear& args) {
     const core::ConvShape shape{{args.shape.rows, 1, 1, args.shape.inputs}, args.shape.outputs, {}};

@@ -12,6 +12,10 @@ namespace {
 constexpr std::int64_t kInputId = 'x';
 constexpr std::int64_t kWeightId = 'w';
 constexpr std::int64_t kOutputId = 'y';
+constexpr std::int64_t kBiasId = 'b';
+constexpr std::int64_t kResidualId = 'r';
+/// Results between the operations of a graph, which never reach memory, have ids below this.
+constexpr std::int64_t kVirtualIds = 8;
 /// The alignment that cuDNN is told of. No engine asks for more.
 constexpr std::int64_t kDeclaredAlignment = 16;
 
@@ -67,7 +71,9 @@ Descriptor make_tensor(const ConvProblem& problem, int ordinal, std::int64_t id,
       Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR, ordinal)
           .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id)
           .set(CUDNN_ATTR_TENSOR_DATA_TYPE,
-               problem.precision == Precision::bf16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT)
+               problem.precision == Precision::bf16 && id >= kVirtualIds ? CUDNN_DATA_BFLOAT16
+                                                                         : CUDNN_DATA_FLOAT)
+          .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, id < kVirtualIds)
           .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, kDeclaredAlignment)
           .set(CUDNN_ATTR_TENSOR_DIMENSIONS,
                {shape.rows, shape.channels, shape.height, shape.width})
@@ -91,6 +97,37 @@ Descriptor make_convolution(const ConvProblem& problem, int ordinal) {
                   problem);
 }
 
+/// Appends the operations that lead from the convolution's result to y. They come in the one order
+/// for which cuDNN has compiled engines.
+void append_epilogue(const ConvProblem& problem, int ordinal, Descriptor result,
+                     std::vector<Descriptor>& operations) {
+  const core::ImageShape output = problem.shape.output();
+  const auto append = [&](cudnnPointwiseMode_t mode, const Descriptor* addend, bool last) {
+    Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR, ordinal);
+    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, result);
+    if (addend != nullptr) {
+      operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, *addend);
+    }
+    result = make_tensor(problem, ordinal, last ? kOutputId : std::ssize(operations) + 1, output);
+    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, result)
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR,
+             accepted(Descriptor(CUDNN_BACKEND_POINTWISE_DESCRIPTOR, ordinal)
+                          .set(CUDNN_ATTR_POINTWISE_MODE, mode)
+                          .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_DATA_FLOAT),
+                      problem));
+    operations.push_back(accepted(operation, problem));
+  };
+  if (problem.epilogue.residual) {
+    const Descriptor residual = make_tensor(problem, ordinal, kResidualId, output);
+    append(CUDNN_POINTWISE_ADD, &residual, false);
+  }
+  const Descriptor bias = make_tensor(problem, ordinal, kBiasId, {1, 1, 1, output.channels});
+  append(CUDNN_POINTWISE_ADD, &bias, !problem.epilogue.relu);
+  if (problem.epilogue.relu) {
+    append(CUDNN_POINTWISE_RELU_FWD, nullptr, true);
+  }
+}
+
 }  // namespace
 
 std::string name_of(const ConvProblem& problem) {
@@ -98,10 +135,12 @@ std::string name_of(const ConvProblem& problem) {
   const core::Window& window = problem.shape.window;
   return fmt::format(
       "{} {} pass of a {}x{} convolution (stride {}x{}, padding {}x{}) from {}x{}x{}x{} to {} "
-      "channels",
+      "channels{}{}{}",
       to_string(problem.precision), attributes_of(problem.pass).name, window.height, window.width,
       window.stride_height, window.stride_width, window.pad_height, window.pad_width, input.rows,
-      input.height, input.width, input.channels, problem.shape.out_channels);
+      input.height, input.width, input.channels, problem.shape.out_channels,
+      problem.epilogue.residual ? ", residual" : "", problem.epilogue.bias ? ", bias" : "",
+      problem.epilogue.relu ? ", ReLU" : "");
 }
 
 Descriptor make_conv_graph(const ConvProblem& problem, cudnnHandle_t handle, int ordinal) {
@@ -109,28 +148,43 @@ Descriptor make_conv_graph(const ConvProblem& problem, cudnnHandle_t handle, int
   const core::ImageShape weights{shape.out_channels, shape.window.height, shape.window.width,
                                  shape.input.channels};
   const PassAttributes& attributes = attributes_of(problem.pass);
-  const Descriptor operation =
+  const Descriptor result =
+      make_tensor(problem, ordinal, problem.epilogue.bias ? 1 : kOutputId, shape.output());
+  std::vector<Descriptor> operations{
       accepted(Descriptor(attributes.operation, ordinal)
                    .set(attributes.x, make_tensor(problem, ordinal, kInputId, shape.input))
                    .set(attributes.w, make_tensor(problem, ordinal, kWeightId, weights))
-                   .set(attributes.y, make_tensor(problem, ordinal, kOutputId, shape.output()))
+                   .set(attributes.y, result)
                    .set(attributes.convolution, make_convolution(problem, ordinal))
                    .set(attributes.alpha, 1.0F)
                    .set(attributes.beta, 0.0F),
-               problem);
+               problem)};
+  if (problem.epilogue.bias) {
+    append_epilogue(problem, ordinal, result, operations);
+  }
   return accepted(Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR, ordinal)
-                      .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operation)
+                      .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations)
                       .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle),
                   problem);
 }
 
 cudnnStatus_t execute_conv(cudnnHandle_t handle, int ordinal, const Descriptor& plan,
                            const ConvOperands& operands) {
+  std::vector<std::int64_t> ids;
+  std::vector<void*> pointers;
+  for (const auto& [id, pointer] : {std::pair{kInputId, operands.x},
+                                    {kWeightId, operands.w},
+                                    {kOutputId, operands.y},
+                                    {kBiasId, operands.bias},
+                                    {kResidualId, operands.residual}}) {
+    if (pointer != nullptr) {
+      ids.push_back(id);
+      pointers.push_back(const_cast<void*>(pointer));
+    }
+  }
   Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, ordinal);
-  pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, {kInputId, kWeightId, kOutputId})
-      .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS,
-           {const_cast<void*>(operands.x), const_cast<void*>(operands.w),
-            const_cast<void*>(operands.y)})
+  pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, ids)
+      .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, pointers)
       .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, operands.workspace)
       .finalize();
   return cudnnBackendExecute(handle, plan.get(), pack.get());

@@ -1,10 +1,11 @@
 #pragma once
 
-// One convolution pass as a cuDNN graph of a single operation.
+// One convolution pass as a cuDNN graph: a single operation, or a forward pass and its epilogue.
 
 #include <string>
 
 #include "backend/cuda/descriptor.hpp"
+#include "core/norm_primitives.hpp"
 #include "core/primitives.hpp"
 
 namespace millrace::cuda {
@@ -14,17 +15,20 @@ struct ConvProblem {
   core::PassKind pass = core::PassKind::forward;
   Precision precision = Precision::fp32;
   std::int64_t workspace_bytes = 0;  ///< The most that an engine may use.
+  core::Epilogue epilogue{};
 };
 
 /// The pass, shape and precision, in words. Equal exactly when those are.
 std::string name_of(const ConvProblem& problem);
 
-/// The three tensors of a convolution. In a backward pass two of them are gradients.
+/// The tensors of a convolution. In a backward pass two of the first three are gradients.
 struct ConvOperands {
   const void* x = nullptr;
   const void* w = nullptr;
   const void* y = nullptr;
   void* workspace = nullptr;
+  const void* bias = nullptr;  ///< These two are for an epilogue.
+  const void* residual = nullptr;
 };
 
 /// Throws InvalidArgument if cuDNN cannot express the problem.

@@ -7,8 +7,26 @@
 
 namespace millrace::cuda {
 
-void Convolutions::prepare(const core::ConvShape& shape, core::PassKind pass) {
-  if (find(shape, pass) != nullptr) {
+void Convolutions::prepare_epilogue(const core::ConvShape& shape, const core::Epilogue& epilogue) {
+  // It saves two passes over the output, and folding moves the weights three times over.
+  if (2 * shape.output().elements() > 3 * shape.weight_elements()) {
+    try {
+      const ConvProblem problem{shape, core::PassKind::forward, options_.precision, 0, epilogue};
+      const Engine& engine = device_.conv_plans().favourite(problem);
+      // The fallback list has the slow engines.
+      if (!engine.from_fallback && engine.workspace_bytes <= std::ssize(options_.workspace)) {
+        return prepare(shape, core::PassKind::forward, epilogue);
+      }
+    } catch (const InvalidArgument&) {
+      return prepare(shape, core::PassKind::forward);  // cuDNN has no engine for the epilogue.
+    }
+  }
+  prepare(shape, core::PassKind::forward);
+}
+
+void Convolutions::prepare(const core::ConvShape& shape, core::PassKind pass,
+                           const core::Epilogue& epilogue) {
+  if (find(shape, pass, epilogue) != nullptr) {
     return;
   }
   const std::int64_t element = size_of(core::activation_dtype(options_.precision));
@@ -16,7 +34,7 @@ void Convolutions::prepare(const core::ConvShape& shape, core::PassKind pass) {
   const std::int64_t scratch =
       pass == core::PassKind::weight_gradient ? core::round_up(weight_bytes, core::kAlignment) : 0;
   const ConvProblem problem{shape, pass, options_.precision,
-                            std::ssize(options_.workspace) - scratch};
+                            std::ssize(options_.workspace) - scratch, epilogue};
   if (problem.workspace_bytes <= 0) {
     support::fail("the {} needs more than {} of workspace for its result; raise the workspace",
                   name_of(problem), support::format_bytes(scratch));
@@ -28,7 +46,7 @@ void Convolutions::prepare(const core::ConvShape& shape, core::PassKind pass) {
   const TrialSite site{&stream_, handle_.get(), workspace};
   ConvPlans& plans = device_.conv_plans();
   const std::int64_t rows = plans.rows_at_once(problem);
-  Prepared prepared{shape, pass, workspace};
+  Prepared prepared{shape, pass, epilogue, workspace};
   for (std::int64_t first = 0; first < shape.input.rows; first += rows) {
     ConvProblem part = problem;
     part.shape.input.rows = std::min(rows, shape.input.rows - first);
@@ -58,9 +76,10 @@ std::optional<core::ConvEngine> Convolutions::next_engine(const core::ConvShape&
   return std::nullopt;
 }
 
-Convolutions::Prepared* Convolutions::find(const core::ConvShape& shape, core::PassKind pass) {
+Convolutions::Prepared* Convolutions::find(const core::ConvShape& shape, core::PassKind pass,
+                                           const core::Epilogue& epilogue) {
   const auto found = std::find_if(prepared_.begin(), prepared_.end(), [&](const Prepared& entry) {
-    return entry.pass == pass && entry.shape == shape;
+    return entry.pass == pass && entry.shape == shape && entry.epilogue == epilogue;
   });
   return found != prepared_.end() ? &*found : nullptr;
 }
@@ -84,24 +103,39 @@ void Convolutions::run(const core::Convolution& args, const Detour& detour,
   const auto& [shape, pass, first, second, result, folding] = args;
   const std::byte* part = detour.part != nullptr ? detour.part : options_.workspace.data();
   const bool elsewhere = detour.handle != nullptr;
-  const ConvOperands operands =
+  ConvOperands operands =
       pass == core::PassKind::forward          ? ConvOperands{.x = first, .w = second, .y = result}
       : pass == core::PassKind::input_gradient ? ConvOperands{.x = result, .w = second, .y = first}
                                                : ConvOperands{.x = first, .w = part, .y = second};
   const Prepared& prepared = require(shape, pass);
+  operands.workspace = elsewhere ? detour.workspace : prepared.workspace;
   for (const Piece& piece : prepared.pieces) {
-    device_.context().call("cudnnBackendExecute", [&] {
-      return execute_conv(elsewhere ? detour.handle : handle_.get(), device_.gpu().ordinal,
-                          piece.engine->plan,
-                          {.x = static_cast<const std::byte*>(operands.x) + piece.x_offset,
-                           .w = operands.w,
-                           .y = static_cast<const std::byte*>(operands.y) + piece.y_offset,
-                           .workspace = elsewhere ? detour.workspace : prepared.workspace});
-    });
+    execute(piece, elsewhere ? detour.handle : handle_.get(), operands);
     if (pass == core::PassKind::weight_gradient) {
       add(operands.w);
     }
   }
+}
+
+void Convolutions::run(const core::NormalisedConvolution& args) {
+  const Prepared& prepared = *find(args.shape, core::PassKind::forward, args.epilogue());
+  for (const Piece& piece : prepared.pieces) {
+    execute(piece, handle_.get(),
+            {args.norm.x, args.folded_weights, args.y, prepared.workspace, args.folded_bias,
+             args.residual});
+  }
+}
+
+void Convolutions::execute(const Piece& piece, cudnnHandle_t handle, ConvOperands operands) const {
+  const auto advance = [](const void*& tensor, std::int64_t bytes) {
+    tensor = tensor == nullptr ? nullptr : static_cast<const std::byte*>(tensor) + bytes;
+  };
+  advance(operands.x, piece.x_offset);
+  advance(operands.y, piece.y_offset);
+  advance(operands.residual, piece.y_offset);
+  device_.context().call("cudnnBackendExecute", [&] {
+    return execute_conv(handle, device_.gpu().ordinal, piece.engine->plan, operands);
+  });
 }
 
 Owned<cudnnHandle_t> open_cudnn(const CudaDevice& device, core::Stream& stream) {

@@ -16,7 +16,15 @@ class Convolutions {
   Convolutions(CudaDevice& device, core::Stream& stream, core::OpsOptions options)
       : device_(device), stream_(stream), options_(std::move(options)) {}
 
-  void prepare(const core::ConvShape& shape, core::PassKind pass);
+  void prepare(const core::ConvShape& shape, core::PassKind pass,
+               const core::Epilogue& epilogue = {});
+  /// Prepares a forward pass with that epilogue, if that gains, and else without.
+  void prepare_epilogue(const core::ConvShape& shape, const core::Epilogue& epilogue);
+  [[nodiscard]] bool has_epilogue(const core::NormalisedConvolution& args) {
+    return find(args.shape, core::PassKind::forward, args.epilogue()) != nullptr;
+  }
+  /// With the folded weights and bias.
+  void run(const core::NormalisedConvolution& args);
   /// See Ops::next_conv_engine.
   std::optional<core::ConvEngine> next_engine(const core::ConvShape& shape, core::PassKind pass);
 
@@ -47,12 +55,15 @@ class Convolutions {
   struct Prepared {
     core::ConvShape shape;
     core::PassKind pass;
+    core::Epilogue epilogue;
     std::byte* workspace;
     std::vector<Piece> pieces;
     std::size_t engines_tried = 0;
   };
 
-  [[nodiscard]] Prepared* find(const core::ConvShape& shape, core::PassKind pass);
+  [[nodiscard]] Prepared* find(const core::ConvShape& shape, core::PassKind pass,
+                               const core::Epilogue& epilogue = {});
+  void execute(const Piece& piece, cudnnHandle_t handle, ConvOperands operands) const;
   [[nodiscard]] Prepared& require(const core::ConvShape& shape, core::PassKind pass);
 
   CudaDevice& device_;

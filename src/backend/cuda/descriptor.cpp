@@ -17,9 +17,13 @@ Descriptor::Descriptor(cudnnBackendDescriptorType_t type, int ordinal)
         "cudnnBackendCreateDescriptor");
 }
 
-Descriptor& Descriptor::set(Attribute name, const Descriptor& value) {
-  state_->needs.push_back(value.state_);
-  return set_raw(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &value.state_->handle);
+Descriptor& Descriptor::set(Attribute name, const std::vector<Descriptor>& values) {
+  std::vector<cudnnBackendDescriptor_t> handles;
+  for (const Descriptor& value : values) {
+    state_->needs.push_back(value.state_);
+    handles.push_back(value.get());
+  }
+  return set_raw(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(handles), handles.data());
 }
 
 Descriptor& Descriptor::finalize() {

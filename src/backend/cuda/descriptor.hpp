@@ -14,6 +14,10 @@ template <typename T>
 constexpr cudnnBackendAttributeType_t attribute_type() {
   if constexpr (std::is_same_v<T, std::int64_t>) {
     return CUDNN_TYPE_INT64;
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return CUDNN_TYPE_BOOLEAN;
+  } else if constexpr (std::is_same_v<T, cudnnPointwiseMode_t>) {
+    return CUDNN_TYPE_POINTWISE_MODE;
   } else if constexpr (std::is_same_v<T, float>) {
     return CUDNN_TYPE_FLOAT;
   } else if constexpr (std::is_same_v<T, void*>) {
@@ -55,7 +59,12 @@ class Descriptor {
   Descriptor& set(Attribute name, T value) {
     return set(name, {value});
   }
-  Descriptor& set(Attribute name, const Descriptor& value);
+  template <typename T>
+  Descriptor& set(Attribute name, const std::vector<T>& values) {
+    return set_raw(name, attribute_type<T>(), std::ssize(values), values.data());
+  }
+  Descriptor& set(Attribute name, const Descriptor& value) { return set(name, std::vector{value}); }
+  Descriptor& set(Attribute name, const std::vector<Descriptor>& values);
 
   Descriptor& finalize();
   /// Returns a refusal instead of throwing it.

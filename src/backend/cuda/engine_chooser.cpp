@@ -67,6 +67,9 @@ std::vector<Engine> EngineChooser::candidates(
   for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
     for (const Descriptor& configuration : suggest(graph, mode)) {
       try {
+        if (problem.epilogue.bias && !is_plain(engine_in(configuration))) {
+          continue;  // Compiling would take seconds, and two calls can do the same.
+        }
         // With a real device, planning loads the engine's code, and may compile it first.
         std::optional<Engine> engine = build(configuration, problem.precision);
         if (engine && engine->workspace_bytes > problem.workspace_bytes) {

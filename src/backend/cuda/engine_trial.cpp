@@ -95,7 +95,8 @@ EngineTrial::EngineTrial(CudaDevice& device, const ConvProblem& problem, const T
       site_(site),
       queue_{handle_of(*site.stream), core::activation_dtype(problem.precision),
              device.gpu().multiprocessors},
-      result_(result_of(problem.pass)) {
+      result_(result_of(problem.pass)),
+      epilogue_(problem.epilogue) {
   const core::ImageShape& x = problem.shape.input;
   const core::ImageShape y = problem.shape.output();
   const core::Window& window = problem.shape.window;
@@ -131,6 +132,12 @@ EngineTrial::EngineTrial(CudaDevice& device, const ConvProblem& problem, const T
     tensors_[tensor] = device.allocate(values.elements() * size_of(queue_.dtype));
   }
   site_.stream->upload(factors_.get(), pinned_.get(), factor_bytes_);
+  if (epilogue_.bias) {
+    bias_ = device.allocate(y.channels * size_of(queue_.dtype));
+  }
+  if (epilogue_.residual) {
+    residual_ = device.allocate(y.elements() * size_of(queue_.dtype));
+  }
 }
 
 EngineTrial::~EngineTrial() {
@@ -142,7 +149,8 @@ EngineTrial::~EngineTrial() {
 cudnnStatus_t EngineTrial::try_to_execute(const Engine& engine) const {
   const Context::Scope scope(device_.context());
   return execute_conv(site_.handle, device_.gpu().ordinal, engine.plan,
-                      {tensors_[0].get(), tensors_[1].get(), tensors_[2].get(), site_.workspace});
+                      {tensors_[0].get(), tensors_[1].get(), tensors_[2].get(), site_.workspace,
+                       bias_.get(), residual_.get()});
 }
 
 void EngineTrial::execute(const Engine& engine) const {
@@ -155,21 +163,39 @@ bool EngineTrial::is_declined(const Engine& engine) const {
 
 void EngineTrial::check(const Engine& engine) {
   const Context& context = device_.context();
+  const auto fill = [&](const kernels::Separable& values, const core::Memory& tensor) {
+    context.call("fill_separable",
+                 [&] { return kernels::fill_separable(queue_, values, tensor.get()); });
+  };
   for (std::size_t tensor = 0; tensor < 3; ++tensor) {
     kernels::Separable values = values_[tensor];
     if (tensor == result_) {
       values.scale = std::numeric_limits<float>::quiet_NaN();  // Shows what is left unwritten.
     }
-    context.call("fill_separable",
-                 [&] { return kernels::fill_separable(queue_, values, tensors_[tensor].get()); });
+    fill(values, tensors_[tensor]);
   }
+  // The residual is minus twice the convolution, and the bias a quarter of its largest element.
+  kernels::Separable expected = values_[result_];
+  if (epilogue_.residual) {
+    kernels::Separable residual = expected;
+    residual.scale *= -2;
+    fill(residual, residual_);
+    expected.scale *= -1;
+  }
+  if (epilogue_.bias) {
+    expected.shift = tolerance_ / kTrialTolerance / 4;
+    kernels::Separable bias = expected;
+    bias.sizes[0] = bias.sizes[1] = bias.sizes[2] = 1;
+    bias.scale = 0;
+    fill(bias, bias_);
+  }
+  expected.relu = epilogue_.relu;
   execute(engine);
   auto* const found = reinterpret_cast<std::int32_t*>(factors_.get() + factor_bytes_);
   auto* const answer = reinterpret_cast<std::int32_t*>(pinned_.get() + factor_bytes_);
   site_.stream->fill_zero(found, sizeof(*found));
   context.call("find_mismatch", [&] {
-    return kernels::find_mismatch(queue_, values_[result_], tensors_[result_].get(), tolerance_,
-                                  found);
+    return kernels::find_mismatch(queue_, expected, tensors_[result_].get(), tolerance_, found);
   });
   site_.stream->download(answer, found, sizeof(*found));
   site_.stream->synchronize();

@@ -45,6 +45,9 @@ class EngineTrial {
   // The input, the weights and the output, or their gradients.
   std::array<kernels::Separable, 3> values_;
   std::array<core::Memory, 3> tensors_;
+  core::Epilogue epilogue_;
+  core::Memory bias_;
+  core::Memory residual_;
   core::Memory factors_;  ///< The tensors' factors, followed by the flag of a mismatch.
   core::Memory pinned_;
   std::int64_t factor_bytes_ = 0;

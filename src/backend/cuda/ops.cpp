@@ -41,6 +41,11 @@ class CudaOps final : public core::Ops {
     }
   }
 
+  void prepare_normalised_conv(const core::ConvShape& shape,
+                               const core::Epilogue& epilogue) override {
+    convolutions_.prepare_epilogue(shape, epilogue);
+  }
+
   void prepare_conv(const core::ConvShape& shape, core::PassKind pass) override {
     convolutions_.prepare(shape, pass);
     if (pass == core::PassKind::weight_gradient) {
@@ -68,6 +73,17 @@ class CudaOps final : public core::Ops {
   }
 
   void enqueue(const core::Linear& args) { gemm_.run(args); }
+
+  void enqueue(const core::NormalisedConvolution& args) {
+    if (convolutions_.has_epilogue(args)) {
+      context_.call(args.kName, [&] { return kernels::fold_norm(queue_, args); });
+      convolutions_.run(args);
+    } else {
+      convolutions_.run({args.shape, core::PassKind::forward, args.norm.x, args.weights, args.y},
+                        {});
+      enqueue(args.norm_apart());
+    }
+  }
 
   void enqueue(const core::Convolution& args) {
     args.pass == core::PassKind::weight_gradient ? weight_gradients_.run(args)

@@ -7,6 +7,7 @@
 namespace millrace::checks {
 
 void fill(Call& call, const ConvCase& entry);
+void fill(Call& call, const NormalisedConvCase& entry);
 void fill(Call& call, const LinearCase& entry);
 void fill(Call& call, const BiasCase& entry);
 void fill(Call& call, const NormForwardCase& entry);

@@ -49,6 +49,44 @@ void fill(Call& call, const ConvCase& entry) {
   };
 }
 
+void fill(Call& call, const NormalisedConvCase& entry) {
+  const core::ConvShape& shape = entry.shape;
+  call.detail =
+      fmt::format("{} to {} channels{}{}", describe(shape.input, shape.window), shape.out_channels,
+                  option(entry.relu, "ReLU"), option(entry.residual, "residual"));
+  fill_product(call, core::PassKind::forward,
+               {shape.input.elements(), shape.weight_elements(), shape.output().elements()});
+  call.tolerance = call.precision == Precision::bf16 ? kBfloat16Rounding : call.tolerance;
+  call.set("master", Role::input, DType::float32, call.values("second"));
+  for (const char* name : {"scale", "shift", "running_mean"}) {
+    call.floats(name, Role::input, shape.out_channels, 0.5);
+  }
+  call.floats("running_variance", Role::input, shape.out_channels, 64, 8);
+  if (entry.residual) {
+    call.input("residual", shape.output().elements());
+  }
+  call.output("folded_weights", shape.weight_elements());
+  call.output("folded_bias", shape.out_channels);
+  call.unpack = [](Buffers& buffers) {
+    std::erase_if(buffers, [](const auto& buffer) { return buffer.first != "result"; });
+  };
+  call.prepare = [entry](core::Ops& ops) {
+    ops.prepare_normalised_conv(entry.shape, {true, entry.residual, entry.relu});
+  };
+  call.launch = [entry](core::Ops& ops, const Addresses& at) {
+    ops.run(core::NormalisedConvolution{entry.shape,
+                                        entry.relu,
+                                        {0, kNormEpsilon, at("first"), at("scale"), at("shift"),
+                                         at("running_mean"), at("running_variance")},
+                                        at("second"),
+                                        at("master"),
+                                        at("residual"),
+                                        at("result"),
+                                        at("folded_weights"),
+                                        at("folded_bias")});
+  };
+}
+
 void fill(Call& call, const LinearCase& entry) {
   const auto [rows, inputs, outputs] = entry.shape;
   call.detail = fmt::format("{} rows, {} to {} features", rows, inputs, outputs);

@@ -202,6 +202,19 @@ void put_fused_norms(Table& table) {
   }
 }
 
+/// The first is too small to gain from folding.
+void put_normalised_convs(Table& table) {
+  for (const core::ConvShape& shape : {core::ConvShape{{2, 3, 3, 16}, 8, {3, 3, 1, 1, 1, 1}},
+                                       core::ConvShape{{2, 9, 8, 3}, 5, {3, 3, 1, 1, 1, 1}},
+                                       core::ConvShape{{2, 14, 14, 16}, 32, {3, 3, 1, 1, 1, 1}},
+                                       core::ConvShape{{2, 14, 14, 64}, 64, {}}}) {
+    for (const bool residual : kBoth) {
+      put(table, "normalised_conv", NormalisedConvCase{shape, true, residual});
+    }
+    put(table, "normalised_conv", NormalisedConvCase{shape});
+  }
+}
+
 /// Two images, and the weights of a 7x7 stem at stride 2.
 void put_folding(Table& table) {
   for (const core::Folding& image :
@@ -358,6 +371,7 @@ std::vector<PrimitiveCases> primitives() {
   put_products(table);
   put_column_statistics(table);
   put_fused_norms(table);
+  put_normalised_convs(table);
   put_folding(table);
   put_sums(table);
   put_resampling(table);

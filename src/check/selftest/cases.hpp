@@ -20,6 +20,12 @@ struct ConvCase {
   core::Folding folding{};
 };
 
+struct NormalisedConvCase {
+  core::ConvShape shape;
+  bool relu = false;
+  bool residual = false;
+};
+
 struct LinearCase {
   core::LinearShape shape;
   core::PassKind pass{};
@@ -142,9 +148,9 @@ struct UpdateCase {
 
 /// core::ColumnCopy and core::InputConversion are their own cases, without the pointers.
 using Case =
-    std::variant<ConvCase, LinearCase, BiasCase, NormForwardCase, NormBackwardCase, SumCase,
-                 PoolCase, UpsampleCase, TransposeCase, core::ColumnCopy, core::InputConversion,
-                 DropoutCase, LossCase, SquaresCase, TotalCase, UpdateCase>;
+    std::variant<ConvCase, NormalisedConvCase, LinearCase, BiasCase, NormForwardCase,
+                 NormBackwardCase, SumCase, PoolCase, UpsampleCase, TransposeCase, core::ColumnCopy,
+                 core::InputConversion, DropoutCase, LossCase, SquaresCase, TotalCase, UpdateCase>;
 
 /// The cases of one primitive, or of one pass of a core::Product.
 struct PrimitiveCases {

@@ -54,6 +54,7 @@ LayerPointer make_input(const Shape& shape, const ImageLayout& layout, const Inp
 LayerPointer make_conv2d(const Shape& input, const ImageLayout& layout,
                          const Conv2dOptions& options);
 LayerPointer make_batch_norm(const Shape& input, const NormRecipe& recipe);
+LayerPointer make_normalised_conv(const Shape& input, const Node& conv, const NormRecipe& norm);
 LayerPointer make_sum(const Shape& input, int inputs, bool relu);
 
 }  // namespace millrace::nn

@@ -355,9 +355,7 @@ std::vector<StageCode> generate_code(const nn::Network& network, const StageGrap
                                      const CodeOptions& options) {
   nn::Network fused = network;
   StageGraph placed = graph;
-  if (options.runs.ranks == 1) {  // Otherwise each norm stops halfway, for the other replicas.
-    nn::fuse_within_stages(fused, placed.stage_of);
-  }
+  nn::fuse_within_stages(fused, placed.stage_of, options.runs.ranks > 1);
   return Generator(fused, placed, options).take();
 }
 

@@ -118,6 +118,10 @@ Work instruction_work(const nn::Network& network, const StageCode& code,
   const double per_parameter =
       pass == nn::PassKind::weight_gradient ? 2 * (element + sizeof(float)) : element;
   work.bytes += static_cast<double>(stored_parameters(node)) * per_parameter;
+  if (instruction.inner != kNone) {  // A convolution's are read in fp32, and again once folded.
+    work.bytes += static_cast<double>(stored_parameters(network.nodes[instruction.inner])) *
+                  (element + sizeof(float));
+  }
   return {work.flops * instruction.share_of_pass(), work.bytes * instruction.share_of_pass(),
           work.cached_bytes};
 }

@@ -89,6 +89,22 @@ TEST_P(ResNetEngines, ExistForEveryPassAndAreDeterministic) {
   EXPECT_EQ(planned, (std::string(GetParam()) == "t4" ? 1 : 3) * 4 * 29 * 3);
 }
 
+TEST_P(ResNetEngines, ThatAreCompiledAlreadyAddABiasAResidualAndAReluOnTensorCores) {
+  simgpu::reset({.devices = 1, .profile = GetParam()});
+  const Gpus gpus = open_gpus({0});
+  const EngineChooser chooser(CudaDevice::of(*gpus[0]).context());
+  const Precision precision = gpus[0]->info().precisions.back();
+  for (const auto& shape : resnet_convolutions(32, stored_channels(3, precision))) {
+    for (const core::Epilogue& epilogue :
+         {core::Epilogue{true}, {true, false, true}, {true, true, true}}) {
+      const ConvProblem problem{shape, PassKind::forward, precision, kAmpleWorkspace, epilogue};
+      const Engine engine = chooser.candidates(problem, 1).at(0);
+      expect_fit(engine, problem);
+      EXPECT_FALSE(engine.from_fallback) << name_of(problem);
+    }
+  }
+}
+
 TEST_P(ResNetEngines, AndThoseOfTheSmallCnnAreAllRunByTheSelfTest) {
   simgpu::reset({.devices = 1, .profile = GetParam(), .execution = simgpu::Execution::no_kernels});
   const Gpus gpus = open_gpus({0});

@@ -35,6 +35,8 @@ struct ConvolutionOperation {
   std::array<std::int64_t, 3> alignments{};
   float alpha = 1;
   float beta = 0;
+  std::vector<std::pair<std::int64_t, Layout>> addends;  ///< Of an epilogue, with their ids.
+  bool relu = false;
 };
 
 struct EngineFacts {
@@ -77,7 +79,7 @@ struct Descriptor : Object {
 };
 
 [[nodiscard]] Descriptor& find_descriptor(const void* handle);
-/// Null if the descriptor is not a convolution pass.
+/// Null unless the descriptor is a convolution pass, or a graph of one and its epilogue.
 [[nodiscard]] std::shared_ptr<const ConvolutionOperation> read_operation(
     const Descriptor& descriptor);
 

@@ -79,15 +79,50 @@ const Descriptor& find_finalized(const void* handle, cudnnBackendDescriptorType_
   return descriptor;
 }
 
-Operand bind(const ConvolutionOperation& operation, const Descriptor& pack, std::size_t tensor) {
+void* pointer_in(const Descriptor& pack, std::int64_t id, const char* name) {
   const auto ids = pack.values<std::int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
   const auto pointers = pack.values<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS);
-  const auto at = static_cast<std::size_t>(
-      std::find(ids.begin(), ids.end(), operation.ids[tensor]) - ids.begin());
+  const auto at = static_cast<std::size_t>(std::find(ids.begin(), ids.end(), id) - ids.begin());
   require(at < ids.size() && at < pointers.size(), CUDNN_STATUS_BAD_PARAM,
-          "the variant pack has no pointer for ", kTensorNames[tensor]);
-  return {kTensorNames[tensor], pointers[at], operation.convolution.tensors[tensor],
-          operation.alignments[tensor]};
+          "the variant pack has no pointer for ", name);
+  return pointers[at];
+}
+
+Operand bind(const ConvolutionOperation& operation, const Descriptor& pack, std::size_t tensor) {
+  return {kTensorNames[tensor], pointer_in(pack, operation.ids[tensor], kTensorNames[tensor]),
+          operation.convolution.tensors[tensor], operation.alignments[tensor]};
+}
+
+/// The convolution of a graph, followed by its pointwise operations: additions, and last a ReLU.
+std::shared_ptr<const ConvolutionOperation> read_graph(const Descriptor& graph) {
+  const auto steps = graph.values<void*>(CUDNN_ATTR_OPERATIONGRAPH_OPS);
+  if (steps.size() < 2 || !graph.operation) {
+    return nullptr;
+  }
+  auto operation = std::make_shared<ConvolutionOperation>(*graph.operation);
+  for (std::size_t index = 1; index < steps.size(); ++index) {
+    const auto part = [&](cudnnBackendAttributeName_t name) -> const Descriptor& {
+      return find_descriptor(find_descriptor(steps[index]).value<void*>(name));
+    };
+    const auto id = [&](cudnnBackendAttributeName_t name) {
+      return part(name).value<std::int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID);
+    };
+    const auto mode = part(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR)
+                          .value<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE);
+    require(id(CUDNN_ATTR_OPERATION_POINTWISE_XDESC) == operation->ids[kOutput] &&
+                !operation->relu &&
+                (mode == CUDNN_POINTWISE_ADD || mode == CUDNN_POINTWISE_RELU_FWD),
+            CUDNN_STATUS_NOT_SUPPORTED, "only a chain of additions and a ReLU is simulated");
+    operation->relu = mode == CUDNN_POINTWISE_RELU_FWD;
+    if (!operation->relu) {
+      operation->addends.emplace_back(id(CUDNN_ATTR_OPERATION_POINTWISE_BDESC),
+                                      read_layout(part(CUDNN_ATTR_OPERATION_POINTWISE_BDESC)));
+    }
+    operation->ids[kOutput] = id(CUDNN_ATTR_OPERATION_POINTWISE_YDESC);
+    operation->convolution.tensors[kOutput] =
+        read_layout(part(CUDNN_ATTR_OPERATION_POINTWISE_YDESC));
+  }
+  return operation;
 }
 
 bool is_spoiled(const Descriptor& plan) {
@@ -113,12 +148,18 @@ VendorCall call_of(const Descriptor& plan, const Descriptor& pack) {
   const std::int64_t window = filter.count() / filter.sizes[0];
   // Engines differ a little on the virtual clock, so that a choice by timing has something to find.
   const auto slowdown = static_cast<double>(4 + plan.engine.index % 5) / 4;
+  std::vector<Operand> addends;
+  for (const auto& [id, layout] : operation->addends) {
+    addends.push_back({"an addend", pointer_in(pack, id, "an addend"), layout, 16});
+  }
   return {
       .kind = Kind::convolution,
       .name = kPassNames[convolution.result],
       .first = bind(*operation, pack, first),
       .second = bind(*operation, pack, second),
       .result = bind(*operation, pack, convolution.result),
+      .addends = addends,
+      .relu = operation->relu,
       .workspace = workspace,
       .alpha = operation->alpha,
       .beta = operation->beta,
@@ -159,7 +200,7 @@ std::shared_ptr<const ConvolutionOperation> read_operation(const Descriptor& des
     read_window(find_descriptor(descriptor.value<void*>(pass.window)), operation->convolution);
     return operation;
   }
-  return nullptr;
+  return read_graph(descriptor);
 }
 
 extern "C" {

@@ -26,6 +26,10 @@ std::byte* touch_lines(Task& task, const Operand& operand, Access access) {
 void run_vendor_call(Task& task, const VendorCall& call) {
   const std::byte* first = touch_lines(task, call.first, Access::read);
   const std::byte* second = touch_lines(task, call.second, Access::read);
+  std::vector<const std::byte*> addends;
+  for (const Operand& addend : call.addends) {
+    addends.push_back(touch_lines(task, addend, Access::read));
+  }
   if (call.beta != 0) {
     touch_lines(task, call.result, Access::read);
   }
@@ -41,6 +45,16 @@ void run_vendor_call(Task& task, const VendorCall& call) {
   if (config.execution == Execution::everything) {
     call.compute(gather(call.first.layout, first, call.tf32, Scratch::first),
                  gather(call.second.layout, second, call.tf32, Scratch::second), sums);
+  }
+  for (std::size_t index = 0; index < addends.size(); ++index) {
+    const Layout& layout = call.addends[index].layout;
+    const float* values = gather(layout, addends[index], false, Scratch::first);
+    for (std::int64_t i = 0, period = layout.count(); i < count; ++i) {
+      sums[i] += values[i % period];
+    }
+  }
+  if (call.relu) {
+    std::for_each(sums, sums + count, [](float& sum) { sum = sum < 0 ? 0 : sum; });
   }
   if (!call.deterministic) {
     // Atomic additions land in another order each time, which moves the last bit.
@@ -63,7 +77,11 @@ void enqueue_vendor_call(const LibraryHandle& handle, const VendorCall& call) {
   if (call.workspace.size() > 0) {
     require_memory_of(handle.device, call.workspace, "the workspace");
   }
-  for (const Operand* operand : {&call.first, &call.second, &call.result}) {
+  std::vector operands{&call.first, &call.second, &call.result};
+  for (const Operand& addend : call.addends) {
+    operands.push_back(&addend);
+  }
+  for (const Operand* operand : operands) {
     const Span span = operand->span();
     if (span.size() == 0) {
       continue;

@@ -22,13 +22,15 @@ struct Operand {
   [[nodiscard]] Span span() const { return Span::of(data, layout.extent_bytes()); }
 };
 
-/// result = alpha * f(first, second) + beta * result.
+/// result = alpha * relu(f(first, second) + addends) + beta * result.
 struct VendorCall {
   Kind kind = Kind::gemm;
   const char* name = "";
   Operand first;
   Operand second;
   Operand result;
+  std::vector<Operand> addends;  ///< Each is repeated to the result's size.
+  bool relu = false;
   Span workspace;
   float alpha = 1;
   float beta = 0;
