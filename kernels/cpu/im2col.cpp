@@ -27,16 +27,17 @@ struct Matrices {
 };
 
 /// Cuts a block of the patch matrix into tiles that stay in the cache. BLAS packs the weights anew
-/// for each, so the more weights there are, the more positions a tile has.
+/// for each, so the more weights there are, the more positions a tile has. Where no patches are
+/// built, it has as many as an int can count.
 template <typename Body>
 void for_each_tile(const Matrices& sizes, Range positions, Range columns, std::span<float> scratch,
                    Body body) {
-  Index height = sizes.columns * sizes.filters <= 16384 ? 256 : 1024;
+  Index height = 1 << 30;
   Index width = columns.size();
   if (!sizes.pointwise) {
     const auto room = static_cast<Index>(scratch.size());
     width = std::min<Index>({width, 640, room / 64});
-    height = std::min(height, room / width);
+    height = std::min<Index>(sizes.columns * sizes.filters <= 16384 ? 256 : 1024, room / width);
   }
   for_each_piece(positions, height, [&](Range rows) {
     for_each_piece(columns, width, [&](Range piece) { body(Tile{rows, piece, scratch.data()}); });

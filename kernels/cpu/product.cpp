@@ -50,9 +50,10 @@ void fill_panels(Operand right, Panels panels) {
   }
 }
 
-/// kRows rows of the result, a panel at a time. left(r, k) gives their factors.
-template <int kRows, typename Left>
-void multiply_rows(Left left, Panels panels, const Product& product, Index row) {
+/// kRows rows of the result, a panel at a time. left(r, k) gives their factors, and `fetch` is
+/// called before each panel.
+template <int kRows, typename Left, typename Fetch>
+void multiply_rows(Left left, Panels panels, const Product& product, Index row, Fetch fetch) {
   const Index stride = product.result_stride;
   float* result = product.result + row * stride;
   const bool accumulate = product.accumulate || panels.depth.begin > 0;
@@ -60,6 +61,7 @@ void multiply_rows(Left left, Panels panels, const Product& product, Index row) 
   const float* factors = panels.data;
   for (Index column = panels.columns.begin; column < panels.columns.end; column += kPanelWidth) {
     Pack sums[kRows][2] = {};
+    fetch();
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
       __builtin_prefetch(result + r * stride + column, 1);
@@ -103,18 +105,27 @@ void for_each_row_block(Range rows, Body body) {
   }
 }
 
-/// Reads the left operand where it lies.
+/// Reads the left operand where it lies. The next block's rows are fetched a few lines at a time:
+/// all at once they would stall the multipliers.
 void multiply_plain(const Product product, Panels panels) {
   const Index stride = product.left.stride;
+  const Index depth = panels.depth.size();
+  const Index lines_a_panel =
+      divide_up(kBlockRows * divide_up(depth, kLineFloats), panels.columns.size() / kPanelWidth);
   for_each_row_block({0, product.rows}, [=](Index row, auto count) {
     const float* first = product.left.data + row * stride + panels.depth.begin;
-    for (Index next = count(); next < std::min<Index>(2 * count(), product.rows - row); ++next) {
-      for (Index k = 0; k < panels.depth.size(); k += kLineFloats) {
+    const Index end = std::min<Index>(2 * count(), product.rows - row);
+    const auto fetch = [=, next = Index{count()}, k = Index{0}]() mutable {
+      for (Index line = 0; line < lines_a_panel && next < end; ++line) {
         __builtin_prefetch(first + next * stride + k, 0, 2);
+        if ((k += kLineFloats) >= depth) {
+          k = 0;
+          ++next;
+        }
       }
-    }
+    };
     multiply_rows<count()>([=](int r, Index k) { return first[r * stride + k]; }, panels, product,
-                           row);
+                           row, fetch);
   });
 }
 
@@ -135,7 +146,7 @@ void multiply_transposed(const Product product, Panels panels) {
       step = count();
     }
     multiply_rows<count()>([=](int r, Index k) { return first[k * step + r]; }, panels, product,
-                           row);
+                           row, [] {});
   });
 }
 

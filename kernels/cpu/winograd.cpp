@@ -42,7 +42,7 @@ Blocking choose_blocking(Index points, Index room, Index whole, Index divided) {
       std::min(units * kChannelUnit, core::round_up(divided, kChannelUnit)), 0, kLargestBlock);
   const Index tiles =
       room / 2 / (Spectrum::row_floats(points, whole) + Spectrum::row_floats(points, channels));
-  return {channels, std::min(tiles, std::clamp<Index>(whole, 64, kLargestBlock))};
+  return {channels, std::min(tiles, std::clamp<Index>(whole, 96, kLargestBlock))};
 }
 
 /// The forward pass, or with `backward` the input gradient: a correlation of dy with the flipped
