@@ -16,6 +16,8 @@ constexpr std::int64_t kBiasId = 'b';
 constexpr std::int64_t kResidualId = 'r';
 /// Results between the operations of a graph, which never reach memory, have ids below this.
 constexpr std::int64_t kVirtualIds = 8;
+/// By number, because the headers mark it as deprecated.
+constexpr auto kNanPolicy = static_cast<Descriptor::Attribute>(2);
 /// The alignment that cuDNN is told of. No engine asks for more.
 constexpr std::int64_t kDeclaredAlignment = 16;
 
@@ -113,6 +115,7 @@ void append_epilogue(const ConvProblem& problem, int ordinal, Descriptor result,
         .set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR,
              accepted(Descriptor(CUDNN_BACKEND_POINTWISE_DESCRIPTOR, ordinal)
                           .set(CUDNN_ATTR_POINTWISE_MODE, mode)
+                          .set(kNanPolicy, NanPolicy::keep)
                           .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_DATA_FLOAT),
                       problem));
     operations.push_back(accepted(operation, problem));

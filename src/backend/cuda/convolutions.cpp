@@ -9,16 +9,22 @@ namespace millrace::cuda {
 
 void Convolutions::prepare_epilogue(const core::ConvShape& shape, const core::Epilogue& epilogue) {
   // It saves two passes over the output, and folding moves the weights three times over.
-  if (2 * shape.output().elements() > 3 * shape.weight_elements()) {
+  const bool gains = 2 * shape.output().elements() > 3 * shape.weight_elements();
+  const ConvProblem problem{shape, core::PassKind::forward, options_.precision, 0, epilogue};
+  const Engine* engine = nullptr;
+  try {
+    engine = gains ? &device_.conv_plans().favourite(problem) : nullptr;
+  } catch (const InvalidArgument&) {
+    engine = nullptr;  // cuDNN has none for the epilogue.
+  }
+  // The fallback list has the slow engines.
+  if (engine != nullptr && !engine->from_fallback &&
+      engine->workspace_bytes <= std::ssize(options_.workspace)) {
     try {
-      const ConvProblem problem{shape, core::PassKind::forward, options_.precision, 0, epilogue};
-      const Engine& engine = device_.conv_plans().favourite(problem);
-      // The fallback list has the slow engines.
-      if (!engine.from_fallback && engine.workspace_bytes <= std::ssize(options_.workspace)) {
-        return prepare(shape, core::PassKind::forward, epilogue);
-      }
-    } catch (const InvalidArgument&) {
-      return prepare(shape, core::PassKind::forward);  // cuDNN has no engine for the epilogue.
+      prepare(shape, core::PassKind::forward, epilogue);
+      return;
+    } catch (const DeviceError& error) {
+      device_.warn(fmt::format("a norm is not folded into its convolution: {}", error.what()));
     }
   }
   prepare(shape, core::PassKind::forward);

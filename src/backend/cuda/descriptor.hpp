@@ -9,6 +9,9 @@
 
 namespace millrace::cuda {
 
+/// cudnnNanPropagation_t, whose names the headers mark as deprecated.
+enum class NanPolicy : int { drop, keep };  // NOLINT(performance-enum-size): cuDNN reads an int.
+
 /// The tag under which cuDNN passes a value of type T.
 template <typename T>
 constexpr cudnnBackendAttributeType_t attribute_type() {
@@ -16,6 +19,8 @@ constexpr cudnnBackendAttributeType_t attribute_type() {
     return CUDNN_TYPE_INT64;
   } else if constexpr (std::is_same_v<T, bool>) {
     return CUDNN_TYPE_BOOLEAN;
+  } else if constexpr (std::is_same_v<T, NanPolicy>) {
+    return CUDNN_TYPE_NAN_PROPOGATION;
   } else if constexpr (std::is_same_v<T, cudnnPointwiseMode_t>) {
     return CUDNN_TYPE_POINTWISE_MODE;
   } else if constexpr (std::is_same_v<T, float>) {

@@ -180,13 +180,15 @@ void keep_micro_batches(const Request& request, PlanOptions& options) {
     return;
   }
   // Small replicas shared their statistics, so to batch norm they were one micro-batch.
-  const bool shared = earlier.micro_batches == 1 && earlier.batch / earlier.replicas < kBatchNormRows;
+  const bool shared =
+      earlier.micro_batches == 1 && earlier.batch / earlier.replicas < kBatchNormRows;
   const double parts = shared ? 1 : static_cast<double>(earlier.replicas) * earlier.micro_batches;
   const std::int64_t most = (options.batch + run - 1) / run / options.replicas;
   // Rounding down, so that they never get smaller.
-  options.micro_batches = static_cast<int>(std::clamp<double>(
-      static_cast<double>(options.batch) * parts / (static_cast<double>(earlier.batch) * options.replicas),
-      1, static_cast<double>(std::max<std::int64_t>(most, 1))));
+  options.micro_batches = static_cast<int>(
+      std::clamp<double>(static_cast<double>(options.batch) * parts /
+                             (static_cast<double>(earlier.batch) * options.replicas),
+                         1, static_cast<double>(std::max<std::int64_t>(most, 1))));
 }
 
 void announce_changes(const Job& job, Console& console) {

@@ -159,5 +159,37 @@ TEST_F(FailingEngines, TheLibrariesOwnFailuresNameARemedy) {
   EXPECT_ERROR(check(CUBLAS_STATUS_ALLOC_FAILED, 1, "cublasCreate"), DeviceError, "free some");
 }
 
+TEST_F(FailingEngines, AFoldedNormTakesOneCallOfCudnnOrElseFollowsAsAKernel) {
+  const auto last_kernel = [&](std::int64_t refused_calls) {
+    simgpu::reset(h100s());
+    const Gpus gpus = open_gpus({0});
+    Bench bench(*gpus[0], {Precision::bf16});
+    const core::ConvShape shape{{2, 14, 14, 16}, 32, {}};
+    simgpu::refuse_convolutions(refused_calls);
+    bench.ops().prepare_normalised_conv(shape, {true, true, true});
+    const auto tensor = [&] { return bench.zeros(shape.output().elements()); };
+    bench.ops().run(
+        core::NormalisedConvolution{shape,
+                                    true,
+                                    {0, 1, tensor(), tensor(), tensor(), tensor(), tensor()},
+                                    tensor(),
+                                    tensor(),
+                                    tensor(),
+                                    tensor(),
+                                    tensor(),
+                                    tensor()});
+    bench.stream().synchronize();
+    return simgpu::operations().back().name;
+  };
+  EXPECT_EQ(last_kernel(0), "convolution_forward");
+  EXPECT_THAT(warnings, testing::IsEmpty());
+  // Refusing more and more calls must at some point leave no engine with an epilogue.
+  std::int64_t refused = 1;
+  while (last_kernel(refused) == "convolution_forward") {
+    ASSERT_LT(++refused, 100);
+  }
+  EXPECT_THAT(warnings, testing::Contains(testing::HasSubstr("a norm is not folded")));
+}
+
 }  // namespace
 }  // namespace millrace::cuda

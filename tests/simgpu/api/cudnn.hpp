@@ -36,7 +36,7 @@ struct ConvolutionOperation {
   float alpha = 1;
   float beta = 0;
   std::vector<std::pair<std::int64_t, Layout>> addends;  ///< Of an epilogue, with their ids.
-  bool relu = false;
+  std::optional<Relu> relu;
 };
 
 struct EngineFacts {

@@ -107,14 +107,17 @@ std::shared_ptr<const ConvolutionOperation> read_graph(const Descriptor& graph) 
     const auto id = [&](cudnnBackendAttributeName_t name) {
       return part(name).value<std::int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID);
     };
-    const auto mode = part(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR)
-                          .value<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE);
+    const Descriptor& function = part(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR);
+    const auto mode = function.value<cudnnPointwiseMode_t>(CUDNN_ATTR_POINTWISE_MODE);
     require(id(CUDNN_ATTR_OPERATION_POINTWISE_XDESC) == operation->ids[kOutput] &&
                 !operation->relu &&
                 (mode == CUDNN_POINTWISE_ADD || mode == CUDNN_POINTWISE_RELU_FWD),
             CUDNN_STATUS_NOT_SUPPORTED, "only a chain of additions and a ReLU is simulated");
-    operation->relu = mode == CUDNN_POINTWISE_RELU_FWD;
-    if (!operation->relu) {
+    if (mode == CUDNN_POINTWISE_RELU_FWD) {
+      // CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, by number because it is deprecated.
+      const bool keeps = function.value<int>(static_cast<cudnnBackendAttributeName_t>(2)) == 1;
+      operation->relu = keeps ? Relu::keeps_nan : Relu::drops_nan;
+    } else {
       operation->addends.emplace_back(id(CUDNN_ATTR_OPERATION_POINTWISE_BDESC),
                                       read_layout(part(CUDNN_ATTR_OPERATION_POINTWISE_BDESC)));
     }

@@ -54,7 +54,9 @@ void run_vendor_call(Task& task, const VendorCall& call) {
     }
   }
   if (call.relu) {
-    std::for_each(sums, sums + count, [](float& sum) { sum = sum < 0 ? 0 : sum; });
+    std::for_each(sums, sums + count, [&](float& sum) {
+      sum = (call.relu == Relu::keeps_nan ? sum < 0 : !(sum > 0)) ? 0 : sum;
+    });
   }
   if (!call.deterministic) {
     // Atomic additions land in another order each time, which moves the last bit.

@@ -22,6 +22,8 @@ struct Operand {
   [[nodiscard]] Span span() const { return Span::of(data, layout.extent_bytes()); }
 };
 
+enum class Relu : std::uint8_t { drops_nan, keeps_nan };
+
 /// result = alpha * relu(f(first, second) + addends) + beta * result.
 struct VendorCall {
   Kind kind = Kind::gemm;
@@ -30,7 +32,7 @@ struct VendorCall {
   Operand second;
   Operand result;
   std::vector<Operand> addends;  ///< Each is repeated to the result's size.
-  bool relu = false;
+  std::optional<Relu> relu;
   Span workspace;
   float alpha = 1;
   float beta = 0;
