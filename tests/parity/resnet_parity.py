@@ -162,14 +162,23 @@ def check_layouts(subject: Subject, name: str, mpirun: list[str]) -> bool:
         split = Split(1, 2, frozen)
         exact = pytorch_step(model, images.double(), labels, split)[1]
         rounded = pytorch_step(model, images, labels, split)[1]
-        for processes, replicas, stages in ((1, 1, 1), (1, 1, 2), (1, 2, 1), (1, 4, 1), (2, 1, 1), (2, 2, 1)):
+        for processes, replicas, stages in (
+            (1, 1, 1),
+            (1, 1, 2),
+            (1, 2, 1),
+            (1, 4, 1),
+            (2, 1, 1),
+            (2, 2, 1),
+        ):
             options = common | {"replicas": replicas, "stages": stages}
             options["freeze-statistics"] = ",".join(frozen) or "none"
             if processes == 1:
                 options["devices"] = ",".join(f"{kind}:{i}" for i in range(replicas * stages))
             launcher = [*mpirun, "-n", str(processes)] if processes > 1 else []
             loss, saved = train_one_step(subject, options, launcher)
-            ours = changes(state_of(model), saved) | {"loss": torch.tensor(loss, dtype=torch.float64)}
+            ours = changes(state_of(model), saved) | {
+                "loss": torch.tensor(loss, dtype=torch.float64)
+            }
             title = f"{processes}x{replicas}x{stages}, {len(frozen)} frozen"
             passed &= judge(title, ours, exact, rounded)
     return passed
