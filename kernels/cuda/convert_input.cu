@@ -30,7 +30,7 @@ struct ConvertUniformly {
 /// gathers single elements of x, and a warp's are neighbours. Unless y is folded, `padded` has a
 /// row for each position.
 template <typename P, typename Source, bool kFolds>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kFolds ? 2 : 4)
     convert_input_kernel(Image padded, core::InputConversion args) {
   __shared__ float scale[core::kMaxNormalisedChannels];
   __shared__ float shift[core::kMaxNormalisedChannels];

@@ -176,7 +176,7 @@ BACKEND_FAULTS = (
         f"{CUDA}/weight_gradients.cpp",
         "  join();\n  if (!overlapping_",
         "  if (!overlapping_",
-        simulated("FiftyRandomOrdersGiveTheSameBits"),
+        simulated("WeightGradientsRunBesideTheNextKernelsWithoutARace"),
     ),
     Fault(
         "nondeterministic_engine",

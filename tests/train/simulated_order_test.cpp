@@ -295,5 +295,26 @@ TEST_F(Simulated, CommandsTouchOnlyTheirDeclaredRangesAndNoDeadTensor) {
   }
 }
 
+TEST_F(Simulated, WeightGradientsRunBesideTheNextKernelsWithoutARace) {
+  const Model model = models::resnet18({.image_size = 32, .classes = 4});
+  for (const bool graphs : {true, false}) {
+    simgpu::reset({.execution = simgpu::Execution::own_kernels});
+    Trainer trainer = make_trainer(model, {{.batch = 2}, Sgd{}, {.graphs = graphs}});
+    const simgpu::OperationId first = simgpu::next_operation();
+    trainer.forward_backward(views_of(random_batch(model, 2, 0)));
+    trainer.impl().executor.synchronize();
+    int beside = 0;
+    std::optional<simgpu::OperationId> open;
+    for (const simgpu::Operation& operation : simgpu::operations(first)) {
+      if (operation.name == "convolution_weight_gradient") {
+        open = operation.id;
+      } else if (open && operation.name == "convolution_input_gradient") {
+        beside += simgpu::ordered(*open, operation.id) ? 0 : 1;
+      }
+    }
+    EXPECT_GE(beside, 10) << "of 20 convolutions";
+  }
+}
+
 }  // namespace
 }  // namespace millrace::test
