@@ -74,7 +74,7 @@ def speed_rows(work: Work) -> list[Row]:
     # DDP rebuilds its buckets in the second step.
     settled = replace(work, warmup=work.warmup + 1)
     return [
-        Row("one-core", "One core", one_core(work), theirs("one-core", work, 1, {}), 1.2),
+        Row("one-core", "One core", one_core(work), theirs("one-core", work, 1, {}), 1.5),
         Row("stages", "Two stages, each side's best settings", our_stages, their_stages, 1.25),
         Row(
             "replicas",

@@ -164,7 +164,8 @@ struct NormalisedConvolution {
 
   [[nodiscard]] Epilogue epilogue() const { return {true, residual != nullptr, relu}; }
 
-  /// The norm as a call of its own, in place, after the convolution has written y.
+  /// The norm as a call of its own, after the convolution has written y. A norm that evaluates may
+  /// work in place.
   [[nodiscard]] BatchNormForward norm_apart() const {
     BatchNormForward apart{.shape = {shape.output().pixels(), shape.out_channels},
                            .mode = Mode::evaluate,

@@ -46,12 +46,12 @@ class Tables(unittest.TestCase):
     def test_speed_is_the_ratio_of_the_medians_with_each_rounds_beside_it(self) -> None:
         self.assertEqual(
             line("one-core", invented([2, 2], [2, 6]), invented([3, 3], [3, 5])),
-            "2.00 s (2.00 to 6.00) | 3.00 s (3.00 to 5.00) | 1.50× (1.00 to 1.50) | 1.2× | met",
+            "2.00 s (2.00 to 6.00) | 3.00 s (3.00 to 5.00) | 1.50× (1.00 to 1.50) | 1.5× | met",
         )
 
     def test_a_ratio_that_only_rounds_to_the_target_misses_it(self) -> None:
         self.assertIn(
-            "1.20× | 1.2× | **missed**", line("one-core", invented([1]), invented([1.199]))
+            "1.50× | 1.5× | **missed**", line("one-core", invented([1]), invented([1.499]))
         )
 
     def test_an_epoch_is_the_sum_of_its_steps(self) -> None:

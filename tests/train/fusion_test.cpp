@@ -110,6 +110,8 @@ TEST_F(Training, AFoldedStemHasTheGradientsOfAPlainOne) {
   model.mse(x, model.target("y", model.shape(x)));
   const PlanOptions folded{.batch = 3, .precision = Precision::bf16};
   ASSERT_EQ(plan(model, folded).program().network.nodes[0].shape(), (Shape{14, 14, 16}));
+  EXPECT_EQ(plan(model, {.precision = Precision::tf32}).program().network.nodes[0].shape(),
+            (Shape{21, 22, 4}));
   if (std::ranges::count(precisions, Precision::bf16) > 0) {
     EXPECT_TRUE(all_close(first_gradients(model, {folded}), first_gradients(model, {{.batch = 3}}),
                           0x1p-7));

@@ -298,8 +298,9 @@ TEST_F(Simulated, CommandsTouchOnlyTheirDeclaredRangesAndNoDeadTensor) {
 TEST_F(Simulated, WeightGradientsRunBesideTheNextKernelsWithoutARace) {
   const Model model = models::resnet18({.image_size = 32, .classes = 4});
   for (const bool graphs : {true, false}) {
-    simgpu::reset({.execution = simgpu::Execution::own_kernels});
+    simgpu::reset({.execution = simgpu::Execution::no_kernels});
     Trainer trainer = make_trainer(model, {{.batch = 2}, Sgd{}, {.graphs = graphs}});
+    simgpu::set_execution(simgpu::Execution::own_kernels);
     const simgpu::OperationId first = simgpu::next_operation();
     trainer.forward_backward(views_of(random_batch(model, 2, 0)));
     trainer.impl().executor.synchronize();

@@ -109,9 +109,8 @@ ImageLayout layout_for(const Shape& image, Precision precision, const Conv2dOpti
   const std::int64_t wide = (window.width - 1) / window.stride_width + 1;
   const core::ImageShape output = window.output(input, 1);
   const core::ImageShape folded{1, output.height + high - 1, output.width + wide - 1, block * part};
-  // It must save both arithmetic and bytes.
-  if (block == 1 ||
-      high * wide * folded.channels >= padded.channels * window.height * window.width ||
+  // It must save bytes, and a quarter of the arithmetic.
+  if (4 * high * wide * folded.channels > 3 * padded.channels * window.height * window.width ||
       folded.elements() >= input.pixels() * padded.channels) {
     return padded;
   }
