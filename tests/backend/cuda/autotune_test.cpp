@@ -69,6 +69,15 @@ TEST_F(Autotune, ANormsVariantsAreTimedByDefaultAndTheChoiceIsKeptAndUsed) {
   EXPECT_THAT(warnings, testing::IsEmpty());
 }
 
+TEST_F(Autotune, ANormWithoutRoomForItsTrialIsNotTimed) {
+  simgpu::reset({.memory_bytes = std::int64_t{1} << 30});
+  const Gpus gpus = open_gpus({0});
+  Bench bench(*gpus[0], {.autotune_cache = path});
+  bench.ops().prepare_norm({{1 << 20, 256}});
+  EXPECT_EQ(simgpu::counters().graph_launches, 0);
+  EXPECT_EQ(contents(), "");
+}
+
 TEST_F(Autotune, EveryFormOfNormPassesItsTrial) {
   simgpu::reset({.profile = "t4"});  // Its cache is small enough for spans.
   const Gpus gpus = open_gpus({0});

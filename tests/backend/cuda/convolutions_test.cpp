@@ -1,6 +1,9 @@
 // Convolutions whose first choice of engine does not fit, does not load or does not run.
 
 #include <algorithm>
+#include <numeric>
+
+#include <algorithm>
 #include <random>
 
 #include "backend/cuda/conv_plans.hpp"
@@ -189,6 +192,45 @@ TEST_F(FailingEngines, AFoldedNormTakesOneCallOfCudnnOrElseFollowsAsAKernel) {
     ASSERT_LT(++refused, 100);
   }
   EXPECT_THAT(warnings, testing::Contains(testing::HasSubstr("a norm is not folded")));
+}
+
+using Overlap = Simulated;
+
+TEST_F(Overlap, WeightGradientsThatWaitAreAddedTogetherWithTheSameBits) {
+  constexpr int kLayers = 40;
+  constexpr std::int64_t kRoom = 8 << 20;
+  const std::int64_t weights = kSmallConv.weight_elements();
+  const Gpus gpus = open_gpus({0});
+  const core::Memory room = gpus[0]->allocate(kRoom);
+  Bench bench(*gpus[0], {.branch_workspace = {room.get(), kRoom}});
+  bench.ops().prepare_conv(kSmallConv, core::PassKind::weight_gradient);
+  std::vector<float> values(kSmallConv.output().elements() + std::int64_t{64} * kLayers);
+  std::iota(values.begin(), values.end(), 0.0F);
+  const float* data = bench.upload(values);
+  const auto enqueue = [&](float* sums) {
+    for (std::int64_t layer = 0; layer < kLayers; ++layer) {
+      bench.ops().run(core::Convolution{kSmallConv, core::PassKind::weight_gradient,
+                                        data + 64 * layer, data, sums + layer * weights});
+    }
+  };
+  float* alone = bench.zeros(kLayers * weights);
+  float* together = bench.zeros(kLayers * weights);
+  enqueue(alone);
+
+  const auto failing = [&] {
+    enqueue(together);
+    throw DeviceError("a layer failed");
+  };
+  EXPECT_ERROR(bench.stream().capture([&] { bench.ops().overlap(failing); }), DeviceError,
+               "failed");
+  const std::unique_ptr<core::Graph> graph =
+      bench.stream().capture([&] { bench.ops().overlap([&] { enqueue(together); }); });
+  const simgpu::OperationId first = simgpu::next_operation();
+  bench.stream().launch(*graph);
+  EXPECT_EQ(bench.download(together, kLayers * weights), bench.download(alone, kLayers * weights));
+  EXPECT_EQ(
+      std::ranges::count(simgpu::operations(first), simgpu::Kind::kernel, &simgpu::Operation::kind),
+      2);  // For 32 gradients, and for 8.
 }
 
 }  // namespace
