@@ -118,5 +118,14 @@ TEST_F(Training, AFoldedStemHasTheGradientsOfAPlainOne) {
   }
 }
 
+TEST_F(Training, AnImageUnderAHugeStrideIsNotFolded) {
+  Model model;
+  const Value x = model.conv2d("conv", model.input("images", {8, 8, 3}),
+                               {.channels = 8, .kernel = 3, .stride = 1 << 30});
+  model.mse(x, model.target("y", model.shape(x)));
+  EXPECT_EQ(plan(model, {.precision = Precision::bf16}).program().network.nodes[0].shape(),
+            (Shape{8, 8, 8}));
+}
+
 }  // namespace
 }  // namespace millrace::test

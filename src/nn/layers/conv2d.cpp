@@ -104,13 +104,17 @@ ImageLayout layout_for(const Shape& image, Precision precision, const Conv2dOpti
   const core::Window window =
       make_window(input, only_reader->kernel, only_reader->stride, only_reader->padding);
   const std::int64_t block = std::int64_t{window.stride_height} * window.stride_width;
+  const std::int64_t filter = padded.channels * window.height * window.width;
+  if (block >= filter) {  // It could not gain, and the products below could overflow.
+    return padded;
+  }
   const std::int64_t part = core::round_up(input.channels, multiple / std::gcd(multiple, block));
   const std::int64_t high = (window.height - 1) / window.stride_height + 1;
   const std::int64_t wide = (window.width - 1) / window.stride_width + 1;
   const core::ImageShape output = window.output(input, 1);
   const core::ImageShape folded{1, output.height + high - 1, output.width + wide - 1, block * part};
   // It must save bytes, and a quarter of the arithmetic.
-  if (4 * high * wide * folded.channels > 3 * padded.channels * window.height * window.width ||
+  if (4 * high * wide * folded.channels > 3 * filter ||
       folded.elements() >= input.pixels() * padded.channels) {
     return padded;
   }
