@@ -71,11 +71,26 @@ def speed_rows(work: Work) -> list[Row]:
         axis("micro-batches", 4, 8, 16, 2),
         axis("schedule", "1f1b", "interleaved", "zb-h1", "zb-v"),
     )
+    def fixed_stages(name: str, processes: Settings) -> Side:
+        fixed: Settings = {**UNPREDICTED, "stages": 2, "micro-batches": 8, "schedule": "zb-h1"}
+        return ours(name, work, 2, {**fixed, **processes})
+
+    apart = replace(
+        our_stages, name="millrace-stages-apart", fixed={**our_stages.fixed, "processes": 2}
+    )
     # DDP rebuilds its buckets in the second step.
     settled = replace(work, warmup=work.warmup + 1)
     return [
         Row("one-core", "One core", one_core(work), theirs("one-core", work, 1, {}), 1.5),
         Row("stages", "Two stages, each side's best settings", our_stages, their_stages, 1.25),
+        Row("stages-apart", "The same with our stages in two processes", apart, their_stages, 1.6),
+        Row(
+            "stages-apart-cost",
+            "Two stages in two processes against our two in one, `zb-h1`, 8 micro-batches",
+            fixed_stages("zb-h1-apart", {"processes": 2}),
+            fixed_stages("zb-h1-together", {}),
+            0.97,
+        ),
         Row(
             "replicas",
             "Two replicas in two processes",

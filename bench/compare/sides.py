@@ -112,6 +112,8 @@ def millrace_command(machine: Machine, side: Side, settings: Settings) -> list[s
     processes = flags.pop("processes", 1)
     width = int(flags.get("stages", 1)) * int(flags.get("replicas", 1))
     width *= int(flags.get("ensemble", 1))
+    if "stages" in flags:  # The processes divide them.
+        width //= int(processes)
     names = machine.gpus[:width] if side.gpus else [f"cpu:{index}" for index in range(width)]
     flags["devices"] = ",".join(names)
     if side.work.data:  # `train` has no warm-up, and profiles only when it must.

@@ -101,6 +101,7 @@ struct Predictions {
 struct ClassifyOptions {
   LoaderOptions loader{};         ///< The batch, the purpose and the shard are set for you.
   ProgressHandler on_progress{};  ///< What it throws ends the work.
+  bool joint = false;             ///< As in ScoreOptions.
 };
 
 /// Classifies each image of `classifier.data.train`, with trainers that hold its weights. An image

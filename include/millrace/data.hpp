@@ -47,7 +47,7 @@ class Dataset {
   [[nodiscard]] virtual std::int64_t classes() const { return 0; }
   /// One for each class, or none.
   [[nodiscard]] virtual std::vector<std::string> class_names() const { return {}; }
-  /// A row's label, if that is known without reading the row.
+  /// A row's label, if that is known without reading the row. It is what `read` gives for "labels".
   [[nodiscard]] virtual std::optional<std::int64_t> label(std::int64_t /*row*/) const { return {}; }
   /// The file that a row is read from, if it has one of its own.
   [[nodiscard]] virtual std::string file_of(std::int64_t /*row*/) const { return {}; }
@@ -110,10 +110,13 @@ struct SyntheticOptions {
 /// uint8 "images", each the pattern of its class plus noise, and their "labels". Stores no rows.
 [[nodiscard]] std::shared_ptr<const Dataset> synthetic_dataset(const SyntheticOptions& options);
 
-/// A run of each batch's rows.
+/// A run of each batch's rows, and some of their fields.
 struct Shard {
   std::int64_t first = 0;
   std::int64_t rows = 0;  ///< 0 means all from `first`.
+  /// The fields that are needed; by default all. A Loader reads no row if there are none, or if
+  /// there is only "labels", Dataset::label knows those and unreadable rows are not skipped.
+  std::optional<std::vector<std::string>> fields{};
 };
 
 struct LoaderOptions {
@@ -127,7 +130,7 @@ struct LoaderOptions {
   /// `devices`, or 1 if those are not given.
   int workers = 0;
   int prefetch = 2;  ///< Batches that are read ahead, also into the next epoch.
-  /// For training: reads and gives only these rows of each batch. Positions count whole batches.
+  /// Reads and gives only these rows of each batch. Positions count whole batches.
   Shard shard{};
   /// With devices, batches lie in memory that is pinned for them, and a Trainer uploads from it.
   std::optional<Devices> devices{};

@@ -25,7 +25,7 @@ struct TimingOptions {
 
 struct Timing {
   std::vector<double> seconds{};   ///< Of each timed step; of an ensemble, its slowest member's.
-  std::vector<Timeline> latest{};  ///< As `slowest_timelines` gives them.
+  std::vector<Timeline> latest{};  ///< As `job_timelines` gives them.
 
   [[nodiscard]] double median() const;
 };
@@ -37,6 +37,8 @@ struct Timing {
 
 /// The traced steps of the member that took longest over them, which sets an ensemble's pace.
 [[nodiscard]] std::vector<Timeline> slowest_timelines(Members members);
+/// Joint. The same with the devices of all processes, on one clock.
+[[nodiscard]] std::vector<Timeline> job_timelines(Members members);
 /// The step whose time is the median, or the shorter of the middle two. There is at least one.
 [[nodiscard]] const Timeline& median_step(const std::vector<Timeline>& steps);
 

@@ -12,7 +12,9 @@
 namespace millrace {
 
 struct PlacementOptions {
-  /// This process's list, as for open_devices. Empty takes its GPUs, else the CPU.
+  /// This process's list, as for open_devices. Empty takes its GPUs, else the CPU. If there are
+  /// several processes, and each has fewer GPUs or listed devices than a replica has stages, then a
+  /// replica spans processes.
   std::string devices{};
   /// In this process. With 0, the devices that the stages leave over become replicas. Those of a
   /// default list do so only while each micro-batch keeps `micro_batch_floor` rows.
@@ -30,7 +32,7 @@ struct PlacementOptions {
 };
 
 struct Placement {
-  PlanOptions plan{};  ///< With `stages`, `replicas` and `precision` filled in.
+  PlanOptions plan{};  ///< With `stages`, `replicas`, their processes and `precision` filled in.
   std::optional<Devices> devices{};
   int cores = 1;  ///< That this process may use.
 

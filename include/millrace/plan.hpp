@@ -20,6 +20,13 @@ struct Program;
 /// 1803.08494).
 inline constexpr std::int64_t kBatchNormRows = 16;
 
+/// What processes with consecutive ranks hold, where a replica spans processes. Launchers put
+/// consecutive ranks on one host, so it is the other of the two that crosses the network.
+enum class Neighbours : std::uint8_t {
+  stages,    ///< The stages of one replica.
+  replicas,  ///< The same stages of different replicas.
+};
+
 struct PlanOptions {
   /// Devices per replica. 0 takes the number from `split_before`. Without `split_before` the cut
   /// balances arithmetic cost.
@@ -57,6 +64,9 @@ struct PlanOptions {
   /// Batch norms that use and keep their running statistics, like those in PyTorch's `eval()` mode.
   /// They are named as in ParameterGroup::names.
   std::vector<std::string> frozen_statistics{};
+  /// The processes that divide a replica's devices evenly. With 1, each holds whole replicas.
+  int processes_per_replica = 1;
+  Neighbours neighbours = Neighbours::stages;
 };
 
 struct StageInfo {

@@ -61,6 +61,8 @@ struct Tuning {
   std::optional<Candidate> one_device{};
   std::optional<Candidate> plain_replicas{};
   std::vector<std::string> reasons{};  ///< What was chosen and why, a sentence each.
+  /// If stages and replicas fill several hosts: the plan with the other `PlanOptions::neighbours`.
+  std::optional<Candidate> other_neighbours{};
 };
 
 /// Chooses the cut, unless `options.split_before` fixes it, and what else `tune_options` leave

@@ -84,7 +84,8 @@ class Processes {
   /// Joint. Unless all give the same, each throws an InvalidArgument that names the differences.
   void require_same(const std::map<std::string, std::string>& facts) const;
   /// Joint. The same for the data's size, its fields, its fingerprint and up to 64 MiB of its rows.
-  void require_same_data(const Dataset& data) const;
+  /// A process whose `shard` needs no row to be read compares only the labels that it knows.
+  void require_same_data(const Dataset& data, const Shard& shard = {}) const;
 
   /// Fails the job in the other processes, for one that cannot go on. `status` is above 0.
   void abandon(const std::string& reason, int status = 1) const;
@@ -98,8 +99,11 @@ class Processes {
   std::shared_ptr<core::Peers> peers_;
 };
 
-/// The rows of each batch that this process's replicas train on. Throws InvalidArgument unless the
-/// plan's replicas divide evenly among the processes.
+/// The rows of each batch that this process's replicas train on, and the fields that its stages
+/// read. Throws InvalidArgument unless the plan's devices divide among the processes as it says.
 [[nodiscard]] Shard shard_of(const Plan& plan, const Processes& processes);
+
+/// For each of the plan's devices, the rank that holds it. It throws likewise.
+[[nodiscard]] std::vector<int> ranks_of(const Plan& plan, const Processes& processes);
 
 }  // namespace millrace

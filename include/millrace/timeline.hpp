@@ -71,6 +71,8 @@ struct Timeline {
   double step_seconds = 0;
   std::vector<Span> spans{};  ///< In the order of issue.
   std::vector<Breakdown> devices{};
+  /// If it shows several processes: the most by which a rank's times may be off against rank 0's.
+  double clock_error = 0;
 
   /// The compute streams' idle share of the step.
   [[nodiscard]] double bubble_fraction() const;

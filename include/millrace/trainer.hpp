@@ -32,9 +32,10 @@ struct TrainerOptions {
   WarningHandler on_warning{};
   /// Times every command with device events, and keeps this many of the latest steps.
   int traced_steps = 0;
-  /// They divide the plan's replicas. Each gives its own devices, and its own rows of each batch:
-  /// see `shard_of`. All make the same calls in the same order, except that any one may read
-  /// results, `weights` and `timelines`, and that rank 0 alone evaluates and saves.
+  /// They divide the plan's devices. Each gives its own, and its own part of each batch: see
+  /// `shard_of`. All make the same calls in the same order, but any one may read results and
+  /// `weights`. If each holds whole replicas, any one may also read `timelines`, and rank 0 alone
+  /// evaluates and saves weights.
   Processes processes{};
   /// Whether `on_warning` hears that a plan is in fp32 although its GPUs have a faster precision.
   bool suggest_precision = true;
@@ -153,7 +154,7 @@ class Trainer {
   /// Replaces the optimizer's `lr` from the next update on. The rate schedule scales it as before.
   void set_learning_rate(double lr);
 
-  /// The parameters of this process's replicas, in the model's order. Touch their memory only after
+  /// The parameters of this process's stages, in the model's order. Touch their memory only after
   /// `synchronize`, or between `run_before` and `run_after`.
   [[nodiscard]] std::vector<ParameterView> parameters();
   /// What turns the views' gradients into those that `update` would apply: 1 / the accumulated
@@ -168,12 +169,14 @@ class Trainer {
   /// Holds all that is enqueued here from now on until that CUDA event's latest record has ended.
   void run_after(CUevent_st* event);
 
-  /// Scores any number of rows with the running statistics of replica 0. Waits.
+  /// Scores any number of rows with the running statistics of replica 0. The replicas share the
+  /// rows. If a replica spans processes, all give the same rows and get the same result. Waits.
   [[nodiscard]] Evaluation evaluate(const Batch& batch);
   /// The outputs for any number of rows. Needs the inputs alone. Waits.
   [[nodiscard]] TensorMap predict(const Batch& batch);
 
-  /// Parameters and running statistics in PyTorch's names and layouts. Waits.
+  /// The parameters and running statistics of this process's stages, in PyTorch's names and
+  /// layouts. Waits.
   [[nodiscard]] TensorMap weights();
   /// The mean gradients that the next update would apply, named and laid out alike. Frozen
   /// parameters have none. Waits.
@@ -184,7 +187,8 @@ class Trainer {
   void set_weights(const TensorMap& weights, const LoadOptions& options = {});
   /// set_weights from whatever read_weights reads.
   void load_weights(const std::string& path, const LoadOptions& options = {});
-  /// Writes `weights()` as safetensors, replacing the file atomically. Ranks above 0 do nothing.
+  /// Writes the weights of all stages as safetensors, replacing the file atomically. Ranks above 0
+  /// only hand theirs to rank 0, if it lacks them.
   void save_weights(const std::string& path,
                     const std::map<std::string, std::string>& metadata = {});
 

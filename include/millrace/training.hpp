@@ -44,10 +44,13 @@ struct ScoreOptions {
   LoaderOptions loader{};         ///< The batch, the purpose and the shard are set for you.
   bool keep_outputs = false;      ///< Of all rows, in order.
   ProgressHandler on_progress{};  ///< What it throws ends the scoring.
+  /// All processes call `score` and share the rows, and rank 0 gets the result. That is always so
+  /// if a replica spans processes. Otherwise it is for rank 0 alone.
+  bool joint = false;
 };
 
 /// Scores every row once. Rows that the loader skips are left out, with a warning. Throws Error if
-/// a loss is not finite. Waits. With several processes it is for rank 0.
+/// a loss is not finite. Waits.
 [[nodiscard]] Scores score(Members members, const std::shared_ptr<const Dataset>& data,
                            const ScoreOptions& options = {});
 

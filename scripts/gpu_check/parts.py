@@ -116,7 +116,8 @@ class Check:
             self.suite("backend-suite", self.programs.backend_suite, "Backend.*"),
             self.suite("runtime-suite", self.programs.runtime_suite, "*.Clipping*:Replicas.*"),
             self.pipeline(gpus),
-            self.suite("two-nccl-processes", self.programs.nccl_pair, "*"),
+            self.pair("two-nccl-processes", "*Replicas*"),
+            self.pair("two-process-pipeline", "*Pipeline*"),
             self.comparison("bench-eager", 200, "gpu-eager|gpu-small"),
             self.microbenchmarks("kernels", "/kernel/|/one_device"),
             *self.sanitizers(gpus),
@@ -135,6 +136,10 @@ class Check:
         chosen = rehearsed if self.simulated else "*"
         command = self.command(program, f"--gtest_brief=1 --gtest_filter={chosen}")
         return Part(name, 90, [command], judge_suite)
+
+    def pair(self, name: str, chosen: str) -> Part:
+        command = self.command(self.programs.nccl_pair, f"--gtest_brief=1 --gtest_filter={chosen}")
+        return Part(name, 60, [command], judge_suite)
 
     def training(self, devices: Sequence[str], extra: str = "") -> list[str]:
         model = (

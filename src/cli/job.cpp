@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <numeric>
 #include <thread>
 
 #include "cli/flags/resume.hpp"
@@ -89,6 +90,14 @@ Placement place_for(const Setup& setup) {
   }
   Placement placement = place(setup.classifier.model, plan, options);
   keep_micro_batches(request, placement.plan);
+  if (setup.task == Task::plan && !request.flags.contains("--processes-per-replica")) {
+    const int stages = placement.plan.stages;
+    const int per_host = request.profile.devices_per_host;
+    placement.plan.processes_per_replica = plan.neighbours == Neighbours::replicas ? stages
+                                           : request.profile.network && stages > per_host
+                                               ? stages / std::gcd(stages, per_host)
+                                               : 1;
+  }
   return placement;
 }
 

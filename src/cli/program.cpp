@@ -104,12 +104,13 @@ int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, 
       train_command(request),   eval_command(request),    predict_command(request),
       bench_command(request),   plan_command(request),    sweep_command(request),
       scaling_command(request), devices_command(request), selftest_command(request)};
-  const bool joins = std::any_of(commands.begin(), commands.end(), [&](const Command& command) {
-    return command.spans_processes && argc > 1 && command.name == argv[1];
-  });
-  if (!joins && launched_rank() > 0) {
+  const auto named = std::ranges::find(commands, argc > 1 ? argv[1] : "", &Command::name);
+  const Joins rule = named == commands.end() ? Joins::never : named->joins;
+  const int rank = launched_rank().value_or(0);
+  if (rule == Joins::never && rank > 0) {
     return 0;
   }
+  bool joins = rule == Joins::always || (rule == Joins::if_ranked && launched_rank());
   Parsed parsed;
   try {
     parsed = parse_arguments(argc, argv, commands);
@@ -121,7 +122,11 @@ int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, 
     throw;
   }
   if (parsed.command == nullptr) {
-    print_result(launched_rank() == 0 ? parsed.text : "");
+    print_result(rank == 0 ? parsed.text : "");
+    return 0;
+  }
+  joins = joins && (rule == Joins::always || request.placement.members == 0);
+  if (!joins && rank > 0) {
     return 0;
   }
   set_vendor_variables(request);

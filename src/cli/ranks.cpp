@@ -40,17 +40,38 @@ void join_ranks(Request& request, Console& console) {
       {.timeout_seconds = request.placement.device_options.timeout_seconds, .on_failure = end_job});
   if (request.processes().rank() > 0) {
     console.set_silent(true);
-    request.profile.save = request.output.trace = request.output.report = "";
+    OutputFlags& output = request.output;
+    request.profile.save = output.trace = output.report = output.csv = output.save_outputs = "";
   }
 }
 
-int launched_rank() {
+std::optional<int> launched_rank() {
   for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}) {
     if (const char* rank = std::getenv(name)) {
       return static_cast<int>(std::strtol(rank, nullptr, 10));
     }
   }
-  return 0;
+  return std::nullopt;
+}
+
+std::vector<std::string> describe_devices(const Job& job) {
+  const Processes& processes = job.request.processes();
+  Json own = Json::array();
+  for (const DeviceInfo& device : job.placement.infos()) {
+    own.push_back((processes.size() > 1 ? fmt::format("rank {}, ", processes.rank()) : "") +
+                  device.name + ", " + device.description +
+                  (device.threads > 0 ? ", " + counted(device.threads, "thread") : ""));
+  }
+  if (processes.size() == 1) {
+    return own;
+  }
+  const std::vector<std::string> all =
+      processes.all_gather(own.dump(-1, ' ', false, Json::error_handler_t::replace));
+  std::vector<std::string> names;
+  for (const int rank : ranks_of(job.plan, processes)) {
+    names.push_back(Json::parse(all[rank]).at(names.size() % own.size()));
+  }
+  return names;
 }
 
 WarningHandler own_warnings(const Request& request, Console& console) {

@@ -10,9 +10,12 @@ namespace millrace::cli {
 /// program. Ranks above 0 fall silent, and write no file.
 void join_ranks(Request& request, Console& console);
 
-/// The rank that an MPI launcher gave this process, or else 0. It does not touch MPI, which would
+/// The rank that an MPI launcher gave this process, if any. It does not touch MPI, which would
 /// wait for other ranks even where the launcher's variables were merely inherited.
-int launched_rank();
+std::optional<int> launched_rank();
+
+/// Joint. Describes each of the plan's devices, in whichever process it is.
+std::vector<std::string> describe_devices(const Job& job);
 
 /// Compares the flags that the library does not see, and has rank 0 print the others' warnings.
 void compare_ranks(const Request& request, Console& console);

@@ -1,5 +1,7 @@
 #include "cli/report.hpp"
 
+#include "cli/ranks.hpp"
+
 namespace millrace::cli {
 namespace {
 
@@ -35,6 +37,8 @@ void add_plan_settings(const Job& job, Json& settings) {
   settings["split_before"] = plan.split_before;
   settings["replicas"] = plan.replicas;
   settings["processes"] = request.processes().size();
+  settings["processes_per_replica"] = plan.processes_per_replica;
+  settings["neighbours"] = plan.neighbours == Neighbours::stages ? "stages" : "replicas";
   settings["batch"] = plan.batch;
   settings["micro_batch_size"] = job.plan.micro_batch_rows().front();
   settings["norm_rows"] = plan.norm_rows > 0 ? Json(plan.norm_rows) : Json();
@@ -105,6 +109,9 @@ std::string pipeline_text(const Job& job, std::string copies) {
   }
   const int processes = job.request.processes().size();
   const std::string rank = processes > 1 ? fmt::format(" in {} processes, rank 0", processes) : "";
+  if (processes == job.plan.options().processes_per_replica && processes > 1) {
+    return summary_text(job.plan, ", rank 0 on " + devices);
+  }
   return summary_text(job.plan, devices.empty() ? "" : rank + " on " + devices);
 }
 
@@ -220,10 +227,8 @@ Study study_of(const Job& job, const std::vector<Timeline>& steps) {
               .simulated = job.request.simulated_gpus && job.request.profile.gpu.empty() &&
                            (devices.empty() || devices[0].threads == 0)};
   // Any member of an ensemble may be the one that is shown, so its devices go by number.
-  for (std::size_t i = 0; job.request.placement.members == 0 && i < devices.size(); ++i) {
-    study.device_names.push_back(
-        devices[i].name + ", " + devices[i].description +
-        (devices[i].threads > 0 ? ", " + counted(devices[i].threads, "thread") : ""));
+  if (job.request.placement.members == 0) {
+    study.device_names = describe_devices(job);
   }
   if (!steps.empty()) {
     study.measured = median_step(steps);

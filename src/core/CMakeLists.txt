@@ -1,3 +1,3 @@
 millrace_library(millrace_core
-  SOURCES devices.cpp digest.cpp processes.cpp rig.cpp tensor.cpp
+  SOURCES devices.cpp digest.cpp peers.cpp processes.cpp rig.cpp tensor.cpp
   LINKS millrace_support)

@@ -84,7 +84,7 @@ enum class Exchange : std::uint8_t {
   all_gather,      ///< Each rank's share is copied to the others, bit for bit.
 };
 
-/// The ranks of one stage: the same position in each replica.
+/// Devices that exchange data: those of one stage in every replica, or all those of a job.
 class Collective : public Interface {
  public:
   struct Part {
@@ -94,6 +94,19 @@ class Collective : public Interface {
 
   /// Enqueues an exchange, given one part for each of this process's ranks, in rank order.
   virtual void run(Exchange exchange, std::span<const Part> parts, std::int64_t count) = 0;
+
+  /// One end of a message between ranks in different processes.
+  struct End {
+    bool sends = true;
+    int own = 0;   ///< Among this process's ranks.
+    int peer = 0;  ///< Among all ranks.
+    Stream* stream = nullptr;
+    std::span<std::byte> data;
+  };
+
+  /// Enqueues it. It may keep its stream until the peer's end has run. Messages between two ranks
+  /// have no tags, and match in the order in which they were enqueued.
+  virtual void pass(const End& end);
 };
 
 /// Throws InvalidArgument unless Collective::run got `local_ranks` parts, and a count that suits.

@@ -20,6 +20,10 @@ std::unique_ptr<core::Collective> core::Device::join_collective(std::span<Device
   support::fail("{} cannot work with other processes; run all replicas in one", info().name);
 }
 
+void core::Collective::pass(const End& end) {
+  support::fail("rank {} is not in another process; copy to it instead", end.peer);
+}
+
 void core::Device::check_residence(const std::string& name, const TensorView& view) {
   if (view.residence == Residence::gpu) {
     support::fail<DataError>("'{}' lies on cuda:{}, which {} cannot read; copy it to the host",

@@ -28,13 +28,15 @@ struct Locality {
   bool gpus_isolated = false;
 };
 
-/// Which collectives the processes have entered. That tells a collective that has stalled from one
-/// that waits for a slow process. All processes issue theirs in one order, and so number them
-/// alike. Any thread may call it.
+/// Which collectives and messages the processes have entered. That tells one that has stalled from
+/// one that waits for a slow process. The job issues them in one order, and every process counts
+/// them all, so they number them alike. Any thread may call it.
 class Arrivals {
  public:
   /// The number of the next collective.
   [[nodiscard]] std::int64_t expect();
+  /// Counts some in which this process has no part.
+  void skip(std::int64_t count);
   /// This process has entered it, or never will. It may be repeated.
   void arrive(std::int64_t collective);
   /// The first that this process has not entered.
@@ -69,6 +71,10 @@ class Peers : public Interface {
   virtual void all_gather(std::span<const std::byte> own, std::span<std::byte> all) = 0;
   /// All processes open channels in the same order. Null if only `all_gather` is to be had.
   [[nodiscard]] virtual std::unique_ptr<Channel> open_channel() { return nullptr; }
+  /// The channel of the thread that calls `all_gather`. Null if only that is to be had.
+  [[nodiscard]] virtual Channel* host_channel() { return nullptr; }
+  /// What each rank does, such as "stage 1 of replica 0", for the message if it is lost.
+  virtual void set_roles(const std::vector<std::string>& /*roles*/) {}
   virtual void abandon(const std::string& /*reason*/, int /*status*/) {}
   /// Throws DeviceError if the job is known to have failed. Any thread may call it.
   virtual void require_alive() {}
@@ -76,8 +82,15 @@ class Peers : public Interface {
   /// `all_gather` for bytes of any length.
   [[nodiscard]] std::vector<std::string> gather(std::string_view own);
 
+  /// Like `gather`, but only rank 0 gets the bytes.
+  [[nodiscard]] std::vector<std::string> collect(std::string_view own);
+
   Locality locality;
-  const std::shared_ptr<Arrivals> arrivals = std::make_shared<Arrivals>();
+  std::shared_ptr<Arrivals> arrivals = std::make_shared<Arrivals>();
 };
+
+/// Some of a job's processes, with these ranks, as a group of their own. The job is divided into
+/// such groups, and all of them make the same joint calls at the same time.
+[[nodiscard]] std::unique_ptr<Peers> make_subgroup(Peers& job, std::vector<int> ranks);
 
 }  // namespace millrace::core

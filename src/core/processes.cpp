@@ -9,6 +9,7 @@
 #include <millrace/data.hpp>
 
 #include "core/digest.hpp"
+#include "core/need.hpp"
 #include "core/peers.hpp"
 #include "support/text.hpp"
 
@@ -75,49 +76,6 @@ std::vector<std::string> differences_among(const std::vector<Facts>& ranks) {
 
 }  // namespace
 
-std::vector<std::string> core::Peers::gather(std::string_view own) {
-  const std::uint64_t length = own.size();
-  std::vector<std::uint64_t> lengths(place().count);
-  all_gather(std::as_bytes(std::span(&length, 1)), std::as_writable_bytes(std::span(lengths)));
-  std::string padded(own);
-  padded.resize(*std::max_element(lengths.begin(), lengths.end()));
-  std::string all(padded.size() * lengths.size(), '\0');
-  if (!all.empty()) {
-    all_gather(std::as_bytes(std::span(padded)), std::as_writable_bytes(std::span(all)));
-  }
-  std::vector<std::string> parts;
-  for (std::size_t rank = 0; rank < lengths.size(); ++rank) {
-    parts.push_back(all.substr(rank * padded.size(), lengths[rank]));
-  }
-  return parts;
-}
-
-std::int64_t core::Arrivals::expect() {
-  const std::lock_guard lock(mutex_);
-  missing_.insert(next_);
-  return next_++;
-}
-
-void core::Arrivals::arrive(std::int64_t collective) {
-  const std::lock_guard lock(mutex_);
-  missing_.erase(collective);
-}
-
-std::int64_t core::Arrivals::first_missing() const {
-  const std::lock_guard lock(mutex_);
-  return missing_.empty() ? next_ : *missing_.begin();
-}
-
-void core::Arrivals::set_first_missing_anywhere(std::int64_t collective) {
-  const std::lock_guard lock(mutex_);
-  first_missing_anywhere_ = collective;
-}
-
-bool core::Arrivals::all_arrived(std::int64_t collective) const {
-  const std::lock_guard lock(mutex_);
-  return collective < first_missing_anywhere_;
-}
-
 int Processes::rank() const {
   return peers_ ? peers_->place().index : 0;
 }
@@ -150,7 +108,7 @@ void Processes::require_same(const Facts& facts) const {
   }
 }
 
-void Processes::require_same_data(const Dataset& data) const {
+void Processes::require_same_data(const Dataset& data, const Shard& shard) const {
   if (size() == 1) {
     return;
   }
@@ -159,12 +117,18 @@ void Processes::require_same_data(const Dataset& data) const {
     fields.push_back(
         fmt::format("{} {} {}", field.name, to_string(field.dtype), to_string(field.shape)));
   }
+  core::Digest labels;
+  labels.add_labels(data);
   core::Digest values;
-  values.add_rows(data, kComparedDataBytes);
-  values.add(data.fingerprint());
+  const bool reads = rank() == 0 || core::need_of(data, shard) == core::Need::rows;
+  if (reads) {
+    values.add_rows(data, kComparedDataBytes);
+    values.add(data.fingerprint());
+  }
+  const std::string first = all_gather(values.text()).front();
   require_same({{"the data's rows", std::to_string(data.rows())},
                 {"the data's fields", support::join(fields, fields.size())},
-                {"the data's values", values.text()}});
+                {"the data's values", (reads ? values.text() : first) + "-" + labels.text()}});
 }
 
 void Processes::abandon(const std::string& reason, int status) const {

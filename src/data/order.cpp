@@ -47,9 +47,6 @@ Order::Order(std::int64_t rows, const LoaderOptions& options) : rows_(rows), opt
                   shard.rows, shard.first, options.batch);
   }
   shard.rows = shard.rows > 0 ? shard.rows : options.batch - shard.first;
-  if (!training() && shard.rows < options.batch) {
-    support::fail("an evaluation counts every row, so it cannot have a shard; leave that out");
-  }
   if (rows < 1) {
     support::fail<DataError>("the data has no rows; give it at least one");
   }
@@ -80,7 +77,7 @@ LoaderPosition Order::settle(const LoaderPosition& position) const {
 }
 
 std::int64_t Order::batch_rows(const LoaderPosition& start) const {
-  return std::min(options_.shard.rows, rows_ - start.row);
+  return std::clamp<std::int64_t>(rows_ - start.row - options_.shard.first, 0, options_.shard.rows);
 }
 
 LoaderPosition Order::after(const LoaderPosition& start) const {

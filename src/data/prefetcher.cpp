@@ -39,15 +39,23 @@ int buffers_at_first(const LoaderOptions& options) {
   return options.prefetch + 1 + (held ? kBatchesInFlight : 0);
 }
 
+/// Only reading a row tells whether another takes its place.
+core::Need need_for(const Dataset& dataset, const LoaderOptions& options) {
+  const core::Need need = core::need_of(dataset, options.shard);
+  return need == core::Need::labels && options.skip_unreadable ? core::Need::rows : need;
+}
+
 }  // namespace
 
 Prefetcher::Prefetcher(std::shared_ptr<const Dataset> dataset, const LoaderOptions& options)
     : dataset_(std::move(dataset)),
       options_(checked_threads(options)),
       order_(dataset_->rows(), options),
-      capacity_(order_.batch_rows({})),
-      columns_(lay_out(*dataset_, capacity_)),
-      pool_(options.devices, columns_.back().offset + capacity_ * columns_.back().row_bytes,
+      need_(need_for(*dataset_, options)),
+      capacity_(std::max<std::int64_t>(order_.batch_rows({}), 1)),
+      columns_(lay_out()),
+      pool_(options.devices,
+            columns_.empty() ? 1 : columns_.back().offset + capacity_ * columns_.back().row_bytes,
             buffers_at_first(options)) {
   for (const Column& column : columns_) {
     if (!batch_.emplace(column.field.name, TensorView{}).second) {
@@ -120,16 +128,20 @@ void Prefetcher::seek(const LoaderPosition& position) {
   work_added_.notify_all();
 }
 
-std::vector<Prefetcher::Column> Prefetcher::lay_out(const Dataset& dataset, std::int64_t rows) {
+std::vector<Prefetcher::Column> Prefetcher::lay_out() const {
+  std::vector<Field> fields = dataset_->fields();
+  if (fields.empty()) {
+    support::fail("the data has no fields; give it at least one");
+  }
+  std::erase_if(fields, [&](const Field& field) {
+    return need_ == core::Need::nothing || (need_ == core::Need::labels && field.name != "labels");
+  });
   std::vector<Column> columns;
   std::int64_t offset = 0;
-  for (const Field& field : dataset.fields()) {
+  for (const Field& field : fields) {
     const std::int64_t row_bytes = element_count(field.shape) * size_of(field.dtype);
     columns.push_back({field, offset, row_bytes});
-    offset += (element_count({rows, row_bytes}) / kColumnAlignment + 1) * kColumnAlignment;
-  }
-  if (columns.empty()) {
-    support::fail("the data has no fields; give it at least one");
+    offset += (element_count({capacity_, row_bytes}) / kColumnAlignment + 1) * kColumnAlignment;
   }
   return columns;
 }
@@ -236,6 +248,13 @@ Prefetcher::Trouble Prefetcher::read_run(const Buffer& buffer, std::int64_t firs
 
 void Prefetcher::read_row(RowRequest request, std::int64_t place, Destinations destinations,
                           std::vector<Skip>& skips) const {
+  if (need_ == core::Need::labels) {
+    const std::int64_t label = dataset_->label(request.row).value();
+    std::memcpy(destinations[0].data(), &label, sizeof(label));
+  }
+  if (need_ != core::Need::rows) {
+    return;
+  }
   for (int attempt = 0; attempt <= kMostSubstitutes; ++attempt) {
     try {
       dataset_->read(request, destinations);

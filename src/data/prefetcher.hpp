@@ -14,6 +14,7 @@
 
 #include <millrace/data.hpp>
 
+#include "core/need.hpp"
 #include "data/buffer_pool.hpp"
 #include "data/order.hpp"
 
@@ -65,7 +66,7 @@ class Prefetcher {
 
   using Destinations = std::span<const std::span<std::byte>>;
 
-  [[nodiscard]] static std::vector<Column> lay_out(const Dataset& dataset, std::int64_t rows);
+  [[nodiscard]] std::vector<Column> lay_out() const;
   [[nodiscard]] Buffer assigned(std::shared_ptr<std::byte> memory,
                                 const LoaderPosition& start) const;
   [[nodiscard]] std::unique_ptr<Buffer> advance();
@@ -82,6 +83,7 @@ class Prefetcher {
   std::shared_ptr<const Dataset> dataset_;
   LoaderOptions options_;
   Order order_;
+  core::Need need_;
   std::int64_t capacity_;  ///< The rows that a buffer holds.
   std::vector<Column> columns_;
   BufferPool pool_;

@@ -42,6 +42,12 @@ std::vector<Timeline> slowest_timelines(Members members) {
   return slowest;
 }
 
+std::vector<Timeline> job_timelines(Members members) {
+  Trainer::Impl& first = members[0].impl();
+  return first.resources.spans_processes() ? first.timelines(first.options.processes)
+                                           : slowest_timelines(members);
+}
+
 Timing time_steps(Members members, const std::shared_ptr<const Dataset>& data,
                   const TimingOptions& options) {
   if (options.steps < 1 || options.warmup < 0 || options.kept_steps < 1) {
@@ -58,7 +64,8 @@ Timing time_steps(Members members, const std::shared_ptr<const Dataset>& data,
   for (int member = 0; member < members.size(); ++member) {
     members[member].impl().trace(static_cast<int>(window));
   }
-  Loader loader(data, training::fitted_loader(options.loader, members, Purpose::train));
+  Loader loader(data, training::fitted_loader(options.loader, members, Purpose::train,
+                                              members[0].impl().options.processes));
   training::Stepper stepper(members, [&](const std::vector<StepResult>& /*results*/) {
     if (options.on_progress) {
       options.on_progress(stepper.progress(options.warmup + options.steps + later_rounds));
@@ -71,7 +78,7 @@ Timing time_steps(Members members, const std::shared_ptr<const Dataset>& data,
       stepper.step(loader.next());
     }
     stepper.drain();
-    timing.latest = slowest_timelines(members);
+    timing.latest = job_timelines(members);
     timing.latest.erase(timing.latest.begin(), timing.latest.end() - timed);
     for (const Timeline& step : timing.latest) {
       timing.seconds.push_back(step.step_seconds);

@@ -92,9 +92,13 @@ bool name_matches(const std::string& pattern, const std::string& tensor) {
          fnmatch((glob + ".*").c_str(), tensor.c_str(), 0) == 0;
 }
 
-TensorMap initial_state(const Network& network, std::uint64_t seed) {
+TensorMap initial_state(const Network& network, std::uint64_t seed,
+                        const std::function<bool(int node)>& wanted) {
   TensorMap state;
   for_each_state(network, [&](const Node& node, const StateSpec& spec) {
+    if (wanted && !wanted(static_cast<int>(&node - network.nodes.data()))) {
+      return;
+    }
     // Keyed by name, so a tensor's values depend on no other layer.
     const std::string name = state_name(node, spec);
     std::uint64_t key = seed;

@@ -19,7 +19,9 @@ std::string counter_name(const Node& node);
 /// Whether `pattern` is that tensor's name, or a prefix of it up to a dot. `*` stands for any text.
 bool name_matches(const std::string& pattern, const std::string& tensor);
 
-TensorMap initial_state(const Network& network, std::uint64_t seed);
+/// Of the layers whose nodes are `wanted`; by default of all.
+TensorMap initial_state(const Network& network, std::uint64_t seed,
+                        const std::function<bool(int node)>& wanted = {});
 
 /// The names of all parameters, statistics and counters.
 std::set<std::string, std::less<>> state_names(const Network& network);

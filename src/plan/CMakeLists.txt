@@ -1,7 +1,7 @@
 millrace_library(millrace_plan
   SOURCES partition.cpp plan.cpp program.cpp request.cpp rows.cpp lower/code.cpp lower/emitter.cpp
           lower/events.cpp lower/layout.cpp lower/optimizer_segments.cpp lower/packing.cpp
-          lower/parameters.cpp lower/segments.cpp predict/predict.cpp predict/profile.cpp
+          lower/parameters.cpp lower/segments.cpp lower/turns.cpp predict/predict.cpp predict/profile.cpp
           predict/profile_file.cpp predict/recording.cpp predict/simulator.cpp predict/timeline.cpp
           predict/tune.cpp predict/tune_cut.cpp predict/tune_reasons.cpp predict/work.cpp
           schedule/built_in.cpp schedule/check.cpp

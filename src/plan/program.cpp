@@ -11,6 +11,15 @@ std::span<const Instruction> Program::instructions(SegmentKind kind, const Comma
   return {phase.begin() + command.first_instruction, phase.begin() + command.end_instruction};
 }
 
+int Program::seat_of(int device) const {
+  if (options.neighbours == Neighbours::stages || !splits_replicas()) {
+    return device;
+  }
+  const int part = device % devices_per_replica() / part_width();
+  return (part * options.replicas + device / devices_per_replica()) * part_width() +
+         device % part_width();
+}
+
 std::int64_t Program::runs_per_batch() const {
   std::int64_t count = 0;
   for (const Rows& micro_batch : rows[0]) {

@@ -19,7 +19,7 @@ namespace millrace::planning {
 
 /// The streams of one entry of the device list. Both directions of a hand-over between stages use
 /// the later stage's streams, so each stream's order is that device's own and no copy queues behind
-/// one that is needed later.
+/// one that is needed later. All that passes between processes takes the communication stream.
 enum class Lane : std::uint8_t { compute, upload, download, receive, send, communication };
 constexpr int kLanes = 6;
 
@@ -48,11 +48,15 @@ enum class CommandKind : std::uint8_t {
   /// One rank's part of a collective (see `exchange_of`), in place on writes[0]. The ranks' parts
   /// are adjacent, in rank order.
   collective,
+  /// The two ends of a message, which is a copy between processes: from reads[0] of the send to
+  /// writes[0] of the receive. The receive follows the send directly.
+  send,
+  receive,
   record,
   wait,
 };
 
-/// What a copy or a collective carries.
+/// What a copy, a message or a collective carries.
 enum class Payload : std::uint8_t {
   none,
   field,
@@ -95,6 +99,7 @@ struct Command {
 
   Payload payload = Payload::none;
   int node = kNone;  ///< Whose value or gradient is copied.
+  int peer = kNone;  ///< The device at a message's other end.
 
   int event = kNone;
   /// The wait is for an earlier run of the event's segment, and is left out if there was none.
@@ -103,6 +108,14 @@ struct Command {
   [[nodiscard]] int device() const { return stream / kLanes; }
   [[nodiscard]] Lane lane() const { return static_cast<Lane>(stream % kLanes); }
   [[nodiscard]] bool runs_kernels() const { return kind <= CommandKind::update; }
+  /// Whether it can end only together with commands of other devices.
+  [[nodiscard]] bool meets() const {
+    return kind >= CommandKind::collective && kind <= CommandKind::receive;
+  }
+  /// On its own device, of a collective or one end of a message.
+  [[nodiscard]] const Range& buffer() const {
+    return kind == CommandKind::send ? reads[0] : writes[0];
+  }
 };
 
 /// Segments may follow each other in any order. Those that a plan does not need are empty.
@@ -112,7 +125,7 @@ enum class SegmentKind : std::uint8_t {
   reduce,
   clip,
   update,
-  evaluate,  ///< One micro-batch, on replica 0.
+  evaluate,  ///< One micro-batch on each replica.
 };
 constexpr int kSegments = 6;
 
@@ -213,6 +226,24 @@ struct Program {
     return options.workspace_bytes + branch_bytes;
   }
   [[nodiscard]] bool sharded() const { return options.shard_optimizer && options.replicas > 1; }
+  [[nodiscard]] bool splits_replicas() const { return options.processes_per_replica > 1; }
+  /// How many of a replica's devices one process holds.
+  [[nodiscard]] int part_width() const {
+    return devices_per_replica() / options.processes_per_replica;
+  }
+  /// Whether two devices of one replica are in different processes.
+  [[nodiscard]] bool apart(int one, int other) const {
+    return one / part_width() != other / part_width();
+  }
+  /// A device's place when the processes' device lists are joined in the order of their ranks.
+  [[nodiscard]] int seat_of(int device) const;
+  /// The number of commands from this one on that run as one: all the parts of a collective, both
+  /// ends of a message, or else 1.
+  [[nodiscard]] int parts_of(const Command& first) const {
+    return first.kind == CommandKind::collective ? options.replicas
+           : first.kind == CommandKind::send     ? 2
+                                                 : 1;
+  }
   /// Whether batch norm's runs span replicas.
   [[nodiscard]] bool shares_runs() const { return rows[0][0].runs.ranks > 1; }
   /// Whether replicas that hold whole runs add up their running statistics after each batch.

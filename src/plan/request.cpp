@@ -18,6 +18,8 @@ void check_options(const PlanOptions& options) {
   require_between("the number of cuts", std::ssize(options.split_before), 0, kMaxStages - 1);
   require_between("the number of chunks", options.chunks, 0, kMaxStages);
   require_between("the number of replicas", options.replicas, 1, kMaxReplicas);
+  require_between("the number of processes in a replica", options.processes_per_replica, 1,
+                  kMaxDevicesPerReplica);
   require_between("the batch", options.batch, 1, kMaxBatch);
   require_between("the number of micro-batches", options.micro_batches, 0, kMaxVisits);
   require_between("the micro-batch size", options.micro_batch_size, 0, kMaxBatch);
@@ -187,6 +189,10 @@ Request resolve_request(const nn::Network& network, const PlanOptions& options) 
   Request request{.options = options};
   PlanOptions& resolved = request.options;
   const int stages = options.custom_schedule ? adopt_schedule(resolved) : resolve_stages(resolved);
+  if (resolved.stages % resolved.processes_per_replica != 0) {
+    support::fail("{0} processes cannot divide a replica's {1}; plan for a multiple of {0} stages",
+                  resolved.processes_per_replica, support::counted(resolved.stages, "device"));
+  }
   resolve_micro_batches(resolved, network, stages);
   request.rows = divide_rows(resolved, uses_batch_statistics(network) && !options.inference_only);
   if (!options.inference_only) {

@@ -158,6 +158,7 @@ std::string to_json(const Plan& plan) {
 
 std::string to_json(const Timeline& timeline) {
   Json json{{"source", timeline.source},
+            {"clock_error", timeline.clock_error},
             {"breakdown", Json::array()},
             {"timeline", Json(timeline.devices.size(), Json::array())},
             {"ledger", Json::array()}};

@@ -82,6 +82,9 @@ std::string summary_text(const Plan& plan, const std::string& where) {
         " ({}{})", options.schedule,
         stages <= kMostCutsInALine ? ", cut before " + support::joined(options.split_before) : "");
   }
+  if (options.processes_per_replica > 1) {
+    text += fmt::format(" across {} processes", options.processes_per_replica);
+  }
   if (options.replicas > 1) {
     text += fmt::format(" x {} replicas", options.replicas);
   }

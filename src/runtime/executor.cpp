@@ -1,6 +1,7 @@
 #include "runtime/executor.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "support/text.hpp"
 
@@ -21,7 +22,7 @@ int block_count(const planning::Program& program, SegmentKind segment) {
 }
 
 /// What a command takes of its run's block. A process keeps room for its own commands only.
-std::int64_t block_bytes(const Command& command, const LocalReplicas& local) {
+std::int64_t block_bytes(const Command& command, const LocalPart& local) {
   const bool uses_host = command.kind == CommandKind::copy && local.owns(command.device()) &&
                          (command.reads[0].device == kHost || command.writes[0].device == kHost);
   return uses_host ? core::round_up(command.reads[0].bytes(), core::kAlignment) : 0;
@@ -43,7 +44,7 @@ class NamedRange {
 
 }  // namespace
 
-std::int64_t Executor::host_bytes(const planning::Program& program, const LocalReplicas& local) {
+std::int64_t Executor::host_bytes(const planning::Program& program, const LocalPart& local) {
   std::int64_t bytes = 0;
   for (int segment = 0; segment < planning::kSegments; ++segment) {
     const int blocks = block_count(program, static_cast<SegmentKind>(segment));
@@ -104,8 +105,23 @@ Executor::Track Executor::make_track(SegmentKind segment) {
       track.host_streams.push_back(command.stream);
     }
   }
+  list_items(commands, track);
   create_blocks(segment, track, host_bytes);
   return track;
+}
+
+void Executor::list_items(std::span<const Command> commands, Track& track) const {
+  const auto owned = [&](const Command& part) { return resources_.local().owns(part.device()); };
+  for (std::size_t first = 0, count = 0; first < commands.size(); first += count) {
+    count = program_.parts_of(commands[first]);
+    const std::span<const Command> parts = commands.subspan(first, count);
+    if (const std::size_t own = std::ranges::count_if(parts, owned); own > 0) {
+      track.items.push_back({first + (std::ranges::find_if(parts, owned) - parts.begin()), own,
+                             std::exchange(track.skipped_last, 0)});
+    } else if (commands[first].meets()) {
+      ++track.skipped_last;
+    }
+  }
 }
 
 void Executor::create_blocks(SegmentKind segment, Track& track, std::int64_t host_bytes) {
@@ -182,11 +198,9 @@ void Executor::issue(SegmentKind segment, Block& block, const HostIo& io) {
     observer_->begin(segment, io.step, away.count());
   }
   ParallelCopy staging(pageable_uploads(segment, block, io), resources_.spare_cores());
-  for (std::size_t position = 0; position < commands.size(); ++position) {
+  for (const auto& [position, part_count, skipped] : track.items) {
     const Command& command = commands[position];
-    if (!resources_.local().owns(command.device())) {
-      continue;
-    }
+    resources_.groups().skip(skipped);
     core::Stream& stream = resources_.stream(command.stream);
     if (command.kind == CommandKind::record) {
       stream.record(*events_[command.event]);
@@ -199,14 +213,13 @@ void Executor::issue(SegmentKind segment, Block& block, const HostIo& io) {
       }
       continue;
     }
-    const bool collective = command.kind == CommandKind::collective;
-    const auto parts = commands.subspan(position, collective ? resources_.local().replicas() : 1);
+    const auto parts = commands.subspan(position, part_count);
     const NamedRange range(stream, track.labels[position]);
     for (std::size_t i = 0; observer_ != nullptr && i < parts.size(); ++i) {
       observer_->before(segment, parts[i]);
     }
-    if (collective) {
-      run_collective(parts);
+    if (command.meets()) {
+      communicate(parts);
     } else if (block.gather && ResultGather::is_download(command)) {
       block.gather->deposit(position);
     } else if (command.kind == CommandKind::copy) {
@@ -218,8 +231,8 @@ void Executor::issue(SegmentKind segment, Block& block, const HostIo& io) {
     for (std::size_t i = 0; observer_ != nullptr && i < parts.size(); ++i) {
       observer_->after(segment, parts[i]);
     }
-    position += parts.size() - 1;
   }
+  resources_.groups().skip(track.skipped_last);
 }
 
 std::vector<ParallelCopy::Part> Executor::pageable_uploads(SegmentKind segment, const Block& block,
@@ -262,9 +275,9 @@ void Executor::upload(const Command& command, std::byte* host, const HostIo& io,
     io.fill(command, host);
     source = {host, bytes};
   }
-  if (source.gpu < 0) {
+  if (source.bytes > 0 && source.gpu < 0) {
     stream.upload(destination, source.data, source.bytes);
-  } else {
+  } else if (source.bytes > 0) {
     stream.copy_from_gpu(destination, source.gpu, source.data, source.bytes);
   }
   if (source.bytes < bytes) {
@@ -272,15 +285,26 @@ void Executor::upload(const Command& command, std::byte* host, const HostIo& io,
   }
 }
 
-void Executor::run_collective(std::span<const Command> parts) {
+void Executor::communicate(std::span<const Command> parts) {
+  const Command& first = parts[0];
+  if (first.kind != CommandKind::collective) {
+    resources_.groups().whole_job().pass(
+        {.sends = first.kind == CommandKind::send,
+         .own = first.device() - resources_.local().first_device,
+         .peer = program_.seat_of(first.peer),
+         .stream = &resources_.stream(first.stream),
+         .data = {resources_.at(first.device(), first.buffer().begin),
+                  static_cast<std::size_t>(first.buffer().bytes())}});
+    return;
+  }
   parts_.clear();
   for (const Command& part : parts) {
     parts_.push_back({&resources_.stream(part.stream),
                       resources_.at<float>(part.device(), part.writes[0].begin)});
   }
-  resources_.collective(parts[0].stage)
-      .run(exchange_of(program_, parts[0]), parts_,
-           parts[0].writes[0].bytes() / size_of(DType::float32));
+  resources_.groups()
+      .among_replicas(first.device())
+      .run(exchange_of(program_, first), parts_, first.buffer().bytes() / size_of(DType::float32));
 }
 
 void Executor::complete_oldest() {

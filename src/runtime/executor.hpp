@@ -55,7 +55,7 @@ class Executor {
   using Ticket = std::int64_t;
 
   /// The pinned memory that an executor of this program allocates.
-  static std::int64_t host_bytes(const planning::Program& program, const LocalReplicas& local);
+  static std::int64_t host_bytes(const planning::Program& program, const LocalPart& local);
 
   Executor(const Resources& resources, GraphLauncher launcher);
   Executor(const Executor&) = delete;
@@ -89,8 +89,17 @@ class Executor {
     Ticket user = 0;
   };
 
+  /// One of this process's commands, or its parts of a collective.
+  struct Item {
+    std::size_t position = 0;
+    std::size_t parts = 1;
+    std::int64_t skipped = 0;  ///< The other processes' collectives and messages since the last.
+  };
+
   /// What the executor keeps for one segment.
   struct Track {
+    std::vector<Item> items;
+    std::int64_t skipped_last = 0;    ///< After the last item.
     std::vector<std::string> labels;  ///< By command, as are the offsets.
     std::vector<std::int64_t> host_offsets;
     std::vector<int> host_streams;
@@ -107,6 +116,7 @@ class Executor {
   };
 
   Track make_track(planning::SegmentKind segment);
+  void list_items(std::span<const planning::Command> commands, Track& track) const;
   void issue(planning::SegmentKind segment, Block& block, const HostIo& io);
   [[nodiscard]] std::vector<ParallelCopy::Part> pageable_uploads(planning::SegmentKind segment,
                                                                  const Block& block,
@@ -115,7 +125,7 @@ class Executor {
   void upload(const planning::Command& command, std::byte* host, const HostIo& io,
               ParallelCopy& staging) const;
   void create_blocks(planning::SegmentKind segment, Track& track, std::int64_t host_bytes);
-  void run_collective(std::span<const planning::Command> parts);
+  void communicate(std::span<const planning::Command> parts);
   void complete_oldest();
   template <typename Action>
   void guarded(std::int64_t step, Action action);

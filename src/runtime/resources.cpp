@@ -13,35 +13,20 @@ namespace {
 
 constexpr std::size_t kBounceBytes = 4 << 20;
 
-void require_suitable(const planning::Program& program, const LocalReplicas& local,
+void require_suitable(const planning::Program& program, const LocalPart& local,
                       const Devices& devices) {
-  const int needed = local.end_device - local.first_device;
+  const int needed = local.devices();
   if (devices.size() != needed) {
     support::fail(
         "the plan needs {} devices{} ({} for each of {} replicas) but {} were given; list that "
         "many, repeating a name if stages are to share a device",
-        needed, needed < program.device_count() ? " in each process" : "",
-        program.devices_per_replica(), local.replicas(), devices.size());
+        needed, needed < program.device_count() ? " in each process" : "", program.part_width(),
+        local.replicas(), devices.size());
   }
   nn::require_runs_on(program.network, devices.info(0));
 }
 
 }  // namespace
-
-LocalReplicas::LocalReplicas(const planning::Program& program, const Processes& processes) {
-  const int replicas = program.options.replicas;
-  if (replicas % processes.size() != 0) {
-    support::fail("{0} processes cannot divide a plan's {1} replicas; plan for a multiple of {0}",
-                  processes.size(), replicas);
-  }
-  first_replica = replicas / processes.size() * processes.rank();
-  end_replica = first_replica + replicas / processes.size();
-  first_device = first_replica * program.devices_per_replica();
-  end_device = end_replica * program.devices_per_replica();
-  const planning::Rows last = program.rows[end_replica - 1].back();
-  shard.first = program.rows[first_replica].front().first;
-  shard.rows = last.first + last.count - shard.first;
-}
 
 Resources::Resources(const planning::Program& program, const Devices& devices,
                      const core::OpsOptions& options, std::int64_t host_bytes, Processes processes)
@@ -64,7 +49,8 @@ Resources::Resources(const planning::Program& program, const Devices& devices,
     }
     create_ops(options, workspaces);
   }
-  create_collectives();
+  rely_on_peers();
+  groups_ = std::make_unique<Groups>(program, local_, devices_, processes_);
   arenas_.clear();
   workspaces.clear();
   require_memory(host_bytes);
@@ -133,7 +119,7 @@ void Resources::announce(planning::SegmentKind segment) const {
   for (const auto& [index, room] : packed_weights_) {
     ops(index).keep_weights({room.first.get(), repeats ? room.second : 0});
   }
-  if (segment != planning::SegmentKind::evaluate) {
+  if (segment != planning::SegmentKind::evaluate || program_.splits_replicas()) {
     rely_on_peers();
   }
 }
@@ -220,22 +206,6 @@ void Resources::prepare(planning::SegmentKind segment, const planning::Command& 
     } catch (const InvalidArgument& error) {
       throw InvalidArgument(in_context(error));
     }
-  }
-}
-
-void Resources::create_collectives() {
-  if (!spans_processes() && program_.segment(planning::SegmentKind::reduce).commands.empty()) {
-    return;
-  }
-  rely_on_peers();
-  for (int position = 0; position < program_.devices_per_replica(); ++position) {
-    std::vector<core::Device*> ranks;
-    ranks.reserve(local_.replicas());
-    for (int replica = local_.first_replica; replica < local_.end_replica; ++replica) {
-      ranks.push_back(&device(replica * program_.devices_per_replica() + position));
-    }
-    collectives_.push_back(spans_processes() ? ranks[0]->join_collective(ranks, *processes_.peers())
-                                             : ranks[0]->create_collective(ranks));
   }
 }
 

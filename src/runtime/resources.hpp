@@ -7,27 +7,9 @@
 
 #include <millrace/processes.hpp>
 
-#include "core/peers.hpp"
-#include "plan/program.hpp"
+#include "runtime/groups.hpp"
 
 namespace millrace::runtime {
-
-/// The replicas of a program that one process runs, and their devices.
-struct LocalReplicas {
-  /// Throws InvalidArgument unless the replicas divide evenly among the processes.
-  LocalReplicas(const planning::Program& program, const Processes& processes);
-
-  [[nodiscard]] bool owns(int device) const {
-    return device >= first_device && device < end_device;
-  }
-  [[nodiscard]] int replicas() const { return end_replica - first_replica; }
-
-  int first_replica = 0;
-  int end_replica = 0;
-  int first_device = 0;
-  int end_device = 0;
-  Shard shard;
-};
 
 /// The arenas, streams and communicators that a program needs on this process's devices. `device`
 /// always counts entries of the whole program's device list, and must be one of this process's.
@@ -42,7 +24,8 @@ class Resources {
   ~Resources();
 
   [[nodiscard]] const planning::Program& program() const { return program_; }
-  [[nodiscard]] const LocalReplicas& local() const { return local_; }
+  [[nodiscard]] const LocalPart& local() const { return local_; }
+  [[nodiscard]] const Processes& processes() const { return processes_; }
   [[nodiscard]] bool spans_processes() const { return processes_.size() > 1; }
   [[nodiscard]] int spare_cores() const { return devices_.spare_cores(); }
   /// Call this before any work that needs the other processes. Throws if the job has failed.
@@ -57,13 +40,7 @@ class Resources {
     return stream(planning::stream_of(device, planning::Lane::compute));
   }
   [[nodiscard]] core::Ops& ops(int device) const { return *ops_[device]; }
-  /// The collective that joins the devices at this position in every replica.
-  [[nodiscard]] core::Collective& collective_at(int position) const {
-    return *collectives_[position];
-  }
-  [[nodiscard]] core::Collective& collective(int stage) const {
-    return *collectives_[program_.stages[stage].device];
-  }
+  [[nodiscard]] const Groups& groups() const { return *groups_; }
 
   /// Lets each layer of a command choose how to run. The constructor does so for the program's own
   /// commands. An error names the layer.
@@ -106,13 +83,12 @@ class Resources {
   void create_streams();
   /// `workspaces` has an entry for each of this process's devices.
   void create_ops(core::OpsOptions options, const std::vector<std::byte*>& workspaces);
-  void create_collectives();
   /// An event that has just been recorded on that stream.
   [[nodiscard]] core::Event& mark(int stream) const;
 
   const planning::Program& program_;
   Processes processes_;
-  LocalReplicas local_;
+  LocalPart local_;
   Devices devices_;
   std::vector<core::Memory> arenas_;
   std::map<int, std::pair<core::Memory, std::size_t>> packed_weights_;  ///< By device, with sizes.
@@ -120,7 +96,7 @@ class Resources {
   std::vector<std::unique_ptr<core::Stream>> streams_;  ///< Null where the program uses none.
   mutable std::map<int, std::unique_ptr<core::Event>> marks_;  ///< By stream, from their first use.
   std::vector<std::unique_ptr<core::Ops>> ops_;
-  std::vector<std::unique_ptr<core::Collective>> collectives_;
+  std::unique_ptr<Groups> groups_;
   /// Last, so that the other processes hear of the end before anything waits for them.
   std::unique_ptr<core::Channel> progress_;
 };

@@ -9,6 +9,9 @@ using planning::Lane;
 using planning::SegmentKind;
 
 bool ResultGather::is_needed(const Resources& resources, SegmentKind segment) {
+  if (resources.program().splits_replicas()) {
+    return segment != SegmentKind::reduce && segment != SegmentKind::evaluate;
+  }
   // Unless the optimizer is sharded, every replica sees all of the same gradients.
   return resources.spans_processes() &&
          (segment == SegmentKind::forward_backward || segment == SegmentKind::accumulate ||
@@ -22,7 +25,8 @@ bool ResultGather::is_download(const Command& command) {
 ResultGather::ResultGather(const Resources& resources, SegmentKind segment)
     : resources_(resources),
       commands_(resources.program().segment(segment).commands),
-      width_(resources.program().devices_per_replica()) {
+      width_(resources.program().splits_replicas() ? 1 : resources.program().devices_per_replica()),
+      shares_(resources.program().device_count() / width_) {
   std::vector<std::int64_t> used(resources.program().device_count(), 0);
   for (std::size_t position = 0; position < commands_.size(); ++position) {
     const Command& command = commands_[position];
@@ -34,9 +38,9 @@ ResultGather::ResultGather(const Resources& resources, SegmentKind segment)
       share = std::max(share, end);
     }
   }
-  const LocalReplicas& local = resources.local();
+  const LocalPart& local = resources.local();
   for (auto& [place, route] : routes_) {
-    const std::int64_t bytes = route.share_bytes * resources.program().options.replicas;
+    const std::int64_t bytes = route.share_bytes * shares_;
     for (int index = local.first_device + place; index < local.end_device; index += width_) {
       core::Device& device = resources.device(index);
       route.buffers.push_back(
@@ -53,14 +57,15 @@ ResultGather::ResultGather(const Resources& resources, SegmentKind segment)
 
 std::int64_t ResultGather::offset_of(std::size_t position) const {
   const int device = commands_[position].device();
-  return device / width_ * routes_.at(device % width_).share_bytes + offsets_.at(position);
+  return resources_.program().seat_of(device) / width_ * routes_.at(device % width_).share_bytes +
+         offsets_.at(position);
 }
 
 void ResultGather::deposit(std::size_t position) const {
   const Command& command = commands_[position];
   const int index = command.device();
   const Buffer& buffer =
-      routes_.at(index % width_).buffers[index / width_ - resources_.local().first_replica];
+      routes_.at(index % width_).buffers[(index - resources_.local().first_device) / width_];
   core::Device& device = resources_.device(index);
   resources_.stream(command.stream)
       .copy(device, buffer.memory.get() + offset_of(position), device,
@@ -78,9 +83,11 @@ void ResultGather::exchange() const {
       stream.wait(*buffer.filled);
       parts.push_back({&stream, reinterpret_cast<float*>(buffer.memory.get())});
     }
-    const std::int64_t bytes = route.share_bytes * resources_.program().options.replicas;
-    resources_.collective_at(place).run(core::Exchange::all_gather, parts,
-                                        bytes / size_of(DType::float32));
+    const std::int64_t bytes = route.share_bytes * shares_;
+    const Groups& groups = resources_.groups();
+    (resources_.program().splits_replicas() ? groups.whole_job()
+                                            : groups.among_replicas(route.buffers[0].device))
+        .run(core::Exchange::all_gather, parts, bytes / size_of(DType::float32));
     parts.front().stream->download(route.host.get(), parts.front().data, bytes);
     // The host fills the buffers again once it has seen `arrived`, so that must follow all parts.
     for (std::size_t other = 1; other < parts.size(); ++other) {

@@ -8,8 +8,8 @@
 namespace millrace::runtime {
 
 /// Brings the downloads of one run to every process. They are copied aside on their devices and
-/// all-gathered behind the run's other collectives, so no host waits for another, and each process
-/// reads the same bytes in the same order as one process would.
+/// all-gathered behind the run's other communication, so no host waits for another, and each
+/// process reads the same bytes in the same order as one process would.
 class ResultGather {
  public:
   /// Whether a process needs the other processes' downloads to know the segment's results.
@@ -27,14 +27,15 @@ class ResultGather {
   void collect(const std::function<void(const planning::Command&, const std::byte*)>& read) const;
 
  private:
-  /// On one of this process's devices: a share for each replica.
+  /// On one of this process's devices: a share for each device of its route.
   struct Buffer {
     int device = 0;
     core::Memory memory;
     std::unique_ptr<core::Event> filled;
   };
 
-  /// The buffers of the devices that have the same position in their replicas.
+  /// The devices that exchange their shares: those that have the same position in their replicas
+  /// or, if a replica spans processes, all.
   struct Route {
     std::int64_t share_bytes = 0;
     std::vector<Buffer> buffers;
@@ -47,9 +48,10 @@ class ResultGather {
 
   const Resources& resources_;
   const std::vector<planning::Command>& commands_;
-  int width_;                                    ///< Devices in a replica.
-  std::map<int, Route> routes_;                  ///< By position in a replica.
-  std::map<std::size_t, std::int64_t> offsets_;  ///< By download: within its replica's share.
+  int width_;                                    ///< A device is on route `device % width_`.
+  int shares_;                                   ///< The devices on a route.
+  std::map<int, Route> routes_;                  ///< Those that have downloads.
+  std::map<std::size_t, std::int64_t> offsets_;  ///< By download: within its device's share.
 };
 
 }  // namespace millrace::runtime

@@ -1,6 +1,7 @@
 #include "runtime/weights.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/float16.hpp"
 #include "nn/state.hpp"
@@ -26,22 +27,30 @@ void for_each_tensor(const planning::Program& program, StateKind kind, Visit vis
   }
 }
 
-TensorMap read_tensors(const Resources& resources, StateKind kind, int replica,
-                       const FlatBuffer& buffer) {
+TensorMap read_tensors(const Resources& resources, StateKind kind, const FlatBuffer& buffer) {
   const planning::Program& program = resources.program();
   TensorMap tensors;
   std::vector<float> stored;
   for_each_tensor(
       program, kind,
       [&](int stage, const std::string& name, const nn::StateSpec& spec, std::int64_t offset) {
+        const int device = program.device_of(resources.local().first_replica, stage);
+        if (!resources.local().owns(device)) {
+          return;
+        }
         stored.assign(spec.stored, 0);
         if (const std::int64_t flat = buffer(program.stages[stage]); flat != planning::kNone) {
-          resources.read(program.device_of(replica, stage), flat + offset * size_of(DType::float32),
+          resources.read(device, flat + offset * size_of(DType::float32),
                          std::as_writable_bytes(std::span(stored)));
         }
         tensors[name] = nn::unpack(spec, stored);
       });
   return tensors;
+}
+
+bool holds(const Resources& resources, int stage) {
+  return resources.local().owns(
+      resources.program().device_of(resources.local().first_replica, stage));
 }
 
 template <typename T>
@@ -61,6 +70,9 @@ void write_tensors(const Resources& resources, StateKind kind, const TensorMap& 
   for_each_tensor(
       resources.program(), kind,
       [&](int stage, const std::string& name, const nn::StateSpec& spec, std::int64_t offset) {
+        if (!holds(resources, stage)) {
+          return;
+        }
         const planning::StageLayout& layout = resources.program().stages[stage];
         const Tensor values = to_float32(state.at(name).view());
         stored.assign(spec.stored, 0);
@@ -75,39 +87,85 @@ void write_tensors(const Resources& resources, StateKind kind, const TensorMap& 
       });
 }
 
-/// Calls visit(device, the stage's layout, share) for each share that this process updates.
-template <typename Visit>
-void for_each_own_share(const Resources& resources, int stage, Visit visit) {
-  const planning::StageLayout& layout = resources.program().stages[stage];
-  for (int replica = resources.local().first_replica; replica < resources.local().end_replica;
-       ++replica) {
-    for (const planning::Share& share : layout.shares[replica]) {
-      visit(resources.program().device_of(replica, stage), layout, share);
-    }
-  }
-}
-
 void clear_all_gradients(const Resources& resources) {
-  const planning::Program& program = resources.program();
-  for (int replica = resources.local().first_replica; replica < resources.local().end_replica;
-       ++replica) {
-    for (int stage = 0; stage < program.graph.stages(); ++stage) {
-      const planning::StageLayout& layout = program.stages[stage];
-      resources.zero(program.device_of(replica, stage), layout.gradients,
-                     layout.buckets.empty() ? 0 : layout.parameters * size_of(DType::float32));
-    }
+  for (const LocalPart::Stage& own : resources.local().stages) {
+    const planning::StageLayout& layout = resources.program().stages[own.stage];
+    resources.zero(own.device, layout.gradients,
+                   layout.buckets.empty() ? 0 : layout.parameters * size_of(DType::float32));
   }
 }
 
 }  // namespace
 
-TensorMap read_parameters(const Resources& resources, int replica, const FlatBuffer& buffer) {
-  return read_tensors(resources, StateKind::parameters, replica, buffer);
+TensorMap read_parameters(const Resources& resources, const FlatBuffer& buffer) {
+  return read_tensors(resources, StateKind::parameters, buffer);
 }
 
 TensorMap read_statistics(const Resources& resources) {
-  return read_tensors(resources, StateKind::statistics, resources.local().first_replica,
-                      &planning::StageLayout::statistics);
+  return read_tensors(resources, StateKind::statistics, &planning::StageLayout::statistics);
+}
+
+// Each process sends the bytes of its tensors in the model's order. A set of tensors has all the
+// statistics or none, so one that has none simply ends early.
+TensorMap collect_stages(const Resources& resources, TensorMap own) {
+  const planning::Program& program = resources.program();
+  const auto for_all = [&](auto visit) {
+    for_each_tensor(program, StateKind::parameters, visit);
+    for_each_tensor(program, StateKind::statistics, visit);
+  };
+  const int rank = resources.processes().rank();
+  if (!program.splits_replicas()) {
+    return rank == 0 ? std::move(own) : TensorMap();
+  }
+  std::string bytes;
+  for_all([&](int /*stage*/, const std::string& name, const auto& /*spec*/, auto /*offset*/) {
+    if (rank > 0 && resources.local().first_replica == 0 && own.contains(name)) {
+      const Tensor sent = std::move(own.extract(name).mapped());
+      bytes.append(reinterpret_cast<const char*>(sent.bytes().data()), sent.bytes().size());
+    }
+  });
+  const std::vector<std::string> parts = resources.processes().peers()->collect(bytes);
+  if (rank > 0) {
+    return {};
+  }
+  std::vector<std::string_view> left(parts.begin(), parts.end());
+  for_all([&](int stage, const std::string& name, const nn::StateSpec& spec, auto /*offset*/) {
+    std::string_view& source = left[resources.local().ranks[program.device_of(0, stage)]];
+    if (!source.empty()) {
+      const std::span<std::byte> tensor = (own[name] = Tensor(DType::float32, spec.shape)).bytes();
+      source.remove_prefix(source.copy(reinterpret_cast<char*>(tensor.data()), tensor.size()));
+    }
+  });
+  return own;
+}
+
+void share_statistics(const Resources& resources, const Processes& processes) {
+  const planning::Program& program = resources.program();
+  const LocalPart& local = resources.local();
+  const bool joint = processes.size() > 1;
+  if ((joint ? program.options.replicas : local.replicas()) == 1) {
+    return;
+  }
+  const auto size_in = [&](int stage) {
+    return program.stages[stage].tracked_elements * size_of(DType::float32);
+  };
+  std::string bytes;
+  for (const auto& [replica, stage, device] : local.stages) {
+    if (replica == 0) {
+      bytes.resize(bytes.size() + size_in(stage));
+      resources.read(device, program.stages[stage].statistics,
+                     std::as_writable_bytes(std::span(bytes).last(size_in(stage))));
+    }
+  }
+  bytes = processes.all_gather(
+      bytes)[joint ? local.ranks[program.device_of(0, local.stages[0].stage)] : 0];
+  std::size_t offset = 0;
+  for (const auto& [replica, stage, device] : local.stages) {
+    offset = stage == local.stages[0].stage ? 0 : offset;
+    resources.write(device, program.stages[stage].statistics,
+                    std::as_bytes(std::span(bytes).subspan(offset, size_in(stage))));
+    offset += size_in(stage);
+  }
 }
 
 void write_weights(const Resources& resources, const TensorMap& state) {
@@ -120,20 +178,22 @@ void write_weights(const Resources& resources, const TensorMap& state) {
 TensorMap read_moment(const Resources& resources, int moment) {
   const planning::Program& program = resources.program();
   const auto read = [&](const FlatBuffer& buffer) {
-    return resources.local().first_replica == 0 ? read_parameters(resources, 0, buffer)
-                                                : TensorMap();
+    return collect_stages(resources, resources.local().first_replica == 0
+                                         ? read_parameters(resources, buffer)
+                                         : TensorMap());
   };
   if (!program.sharded()) {
     return read([&](const planning::StageLayout& layout) { return layout.moments.at(moment); });
   }
-  for (int stage = 0; stage < program.graph.stages(); ++stage) {
-    for_each_own_share(resources, stage, [&](int device, const auto& layout, const auto& share) {
+  for (const auto& [replica, stage, device] : resources.local().stages) {
+    const planning::StageLayout& layout = program.stages[stage];
+    for (const planning::Share& share : layout.shares[replica]) {
       resources.compute_stream(device).copy(
           resources.device(device), resources.at<float>(device, layout.gradients) + share.begin,
           resources.device(device),
           resources.at<float>(device, layout.moments.at(moment)) + share.first_moment,
           (share.end - share.begin) * size_of(DType::float32));
-    });
+    }
   }
   resources.synchronize();
   gather_gradient_shares(resources);
@@ -150,53 +210,53 @@ TensorMap read_moment(const Resources& resources, int moment) {
 
 void write_moment(const Resources& resources, int moment, const TensorMap& values) {
   const planning::Program& program = resources.program();
-  std::vector<std::vector<float>> flat;
-  for (const planning::StageLayout& layout : program.stages) {
-    flat.emplace_back(layout.parameters);
+  std::vector<std::vector<float>> flat(program.stages.size());
+  for (const LocalPart::Stage& own : resources.local().stages) {
+    flat[own.stage].resize(program.stages[own.stage].parameters);
   }
   for_each_tensor(
       program, StateKind::parameters,
       [&](int stage, const std::string& name, const nn::StateSpec& spec, std::int64_t offset) {
-        nn::pack(spec, values.at(name).values<float>(), std::span(flat[stage]).subspan(offset));
+        if (holds(resources, stage)) {
+          nn::pack(spec, values.at(name).values<float>(), std::span(flat[stage]).subspan(offset));
+        }
       });
-  for (int stage = 0; stage < program.graph.stages(); ++stage) {
-    for_each_own_share(resources, stage, [&](int device, const auto& layout, const auto& share) {
+  for (const auto& [replica, stage, device] : resources.local().stages) {
+    const planning::StageLayout& layout = program.stages[stage];
+    for (const planning::Share& share : layout.shares[replica]) {
       resources.write(
           device, layout.moments.at(moment) + share.first_moment * size_of(DType::float32),
           std::as_bytes(std::span(flat[stage]).subspan(share.begin, share.end - share.begin)));
-    });
+    }
   }
 }
 
 void write_slices(const Resources& resources, const std::map<std::string, int>& cohorts) {
   const planning::Program& program = resources.program();
-  for (int stage = 0; !program.options.inference_only && stage < program.graph.stages(); ++stage) {
-    for (int replica = resources.local().first_replica; replica < resources.local().end_replica;
-         ++replica) {
-      const std::vector<core::ParameterSlice> slices =
-          planning::slice_table(program, stage, replica, cohorts);
-      resources.write(program.device_of(replica, stage), program.stages[stage].slices,
-                      std::as_bytes(std::span(slices)));
-    }
+  if (program.options.inference_only) {
+    return;
+  }
+  for (const auto& [replica, stage, device] : resources.local().stages) {
+    const std::vector<core::ParameterSlice> slices =
+        planning::slice_table(program, stage, replica, cohorts);
+    resources.write(device, program.stages[stage].slices, std::as_bytes(std::span(slices)));
   }
 }
 
 void clear_duplicate_gradients(const Resources& resources) {
   const planning::Program& program = resources.program();
-  const int first = std::max(resources.local().first_replica, program.sharded() ? 0 : 1);
-  for (int replica = first; replica < resources.local().end_replica; ++replica) {
-    for (int stage = 0; stage < program.graph.stages(); ++stage) {
-      const planning::StageLayout& layout = program.stages[stage];
-      std::int64_t end = layout.parameters;
-      const auto clear_down_to = [&](std::int64_t begin) {
-        const std::int64_t element = size_of(DType::float32);
-        resources.zero(program.device_of(replica, stage), layout.gradients + begin * element,
-                       (end - begin) * element);
-      };
-      for (std::size_t i = 0; program.sharded() && i < layout.buckets.size(); ++i) {
-        clear_down_to(layout.shares[replica][i].end);
-        end = layout.shares[replica][i].begin;
-      }
+  for (const LocalPart::Stage& own : resources.local().stages) {
+    const planning::StageLayout& layout = program.stages[own.stage];
+    std::int64_t end = layout.parameters;
+    const auto clear_down_to = [&](std::int64_t begin) {
+      const std::int64_t element = size_of(DType::float32);
+      resources.zero(own.device, layout.gradients + begin * element, (end - begin) * element);
+    };
+    for (std::size_t i = 0; program.sharded() && i < layout.buckets.size(); ++i) {
+      clear_down_to(layout.shares[own.replica][i].end);
+      end = layout.shares[own.replica][i].begin;
+    }
+    if (program.sharded() || own.replica > 0) {
       clear_down_to(0);
     }
   }
@@ -208,6 +268,10 @@ void gather_gradient_shares(const Resources& resources) {
     resources.rely_on_peers();
   }
   for (int stage = 0; program.sharded() && stage < program.graph.stages(); ++stage) {
+    if (!holds(resources, stage)) {
+      resources.groups().skip(std::ssize(program.stages[stage].buckets));
+      continue;
+    }
     for (const planning::Bucket& bucket : program.stages[stage].buckets) {
       std::vector<core::Collective::Part> parts;
       for (int replica = resources.local().first_replica; replica < resources.local().end_replica;
@@ -217,7 +281,9 @@ void gather_gradient_shares(const Resources& resources) {
             {&resources.stream(planning::stream_of(device, planning::Lane::communication)),
              resources.at<float>(device, program.stages[stage].gradients) + bucket.begin});
       }
-      resources.collective(stage).run(core::Exchange::all_gather, parts, bucket.end - bucket.begin);
+      resources.groups()
+          .among_replicas(program.device_of(resources.local().first_replica, stage))
+          .run(core::Exchange::all_gather, parts, bucket.end - bucket.begin);
     }
   }
   resources.synchronize();

@@ -11,17 +11,25 @@ namespace millrace::runtime {
 /// Picks one of a stage's flat buffers that are laid out like its parameters.
 using FlatBuffer = std::function<std::int64_t(const planning::StageLayout&)>;
 
-TensorMap read_parameters(const Resources& resources, int replica, const FlatBuffer& buffer);
+// These two read what this process holds of its first replica.
 
-/// The running statistics of this process's first replica.
+TensorMap read_parameters(const Resources& resources, const FlatBuffer& buffer);
 TensorMap read_statistics(const Resources& resources);
 
-/// Writes parameters, their bf16 copies and running statistics to every replica. The caller has
-/// checked that the state fits the model.
+/// Given what each process has read, returns all of replica 0 on rank 0, and nothing on the others.
+/// `own` may hold more, which rank 0 keeps. Joint if a replica spans processes.
+TensorMap collect_stages(const Resources& resources, TensorMap own);
+
+/// Gives this process's replicas the running statistics of the first replica that `processes` hold.
+/// Joint among those, which are the job's or this one alone.
+void share_statistics(const Resources& resources, const Processes& processes);
+
+/// Writes parameters, their bf16 copies and running statistics to this process's stages. The caller
+/// has checked that the state fits those.
 void write_weights(const Resources& resources, const TensorMap& state);
 
-/// One of the optimizer's moments, whole, on the process that has replica 0; the others get none.
-/// If it is sharded, all processes must call this. The gradients must be zero, and stay so.
+/// Joint. One of the optimizer's moments, whole, on rank 0; the others get none. The gradients must
+/// be zero, and stay so.
 TensorMap read_moment(const Resources& resources, int moment);
 /// Writes a moment to every replica, or its shares if it is sharded. `values` has every parameter.
 void write_moment(const Resources& resources, int moment, const TensorMap& values);

@@ -1,6 +1,6 @@
 millrace_library(millrace_train
   SOURCES agreement.cpp average.cpp batch.cpp batch_ring.cpp checkpoint.cpp checkpoint_file.cpp
-          ensemble.cpp evaluation.cpp labels.cpp own_loop.cpp single_pass.cpp step_result.cpp
+          ensemble.cpp evaluation.cpp harvest.cpp labels.cpp own_loop.cpp shared_times.cpp single_pass.cpp step_result.cpp
           tracer.cpp trainer.cpp training_state.cpp weights.cpp
   LINKS millrace_runtime millrace_data)
 # These run once a step at most, and optimising nlohmann/json would triple the time to compile them.

@@ -86,6 +86,8 @@ const planning::Program& agreed(const planning::Program& program, const Devices&
   options.processes.require_same(
       {{"the model", model_fact(program.network)},
        {"the replicas", std::to_string(plan.replicas)},
+       {"the processes in a replica", std::to_string(plan.processes_per_replica)},
+       {"the neighbours", plan.neighbours == Neighbours::stages ? "stages" : "replicas"},
        {"the batch", std::to_string(plan.batch)},
        {"the cuts",
         fmt::format("[{}]", support::join(plan.split_before, plan.split_before.size()))},
@@ -102,10 +104,6 @@ const planning::Program& agreed(const planning::Program& program, const Devices&
        {"the seed", std::to_string(options.seed)}});
   // Apart, because most of the differences above would also show here.
   options.processes.require_same({{"the plan", commands_fact(program)}});
-  if (plan.inference_only) {
-    support::fail(
-        "rank 0 alone evaluates, so a plan for inference needs no other; use one process");
-  }
   return program;
 }
 
@@ -169,7 +167,11 @@ void require_same_weights(const TensorMap& weights, const Processes& processes) 
 }  // namespace training
 
 Shard shard_of(const Plan& plan, const Processes& processes) {
-  return runtime::LocalReplicas(plan.program(), processes).shard;
+  return runtime::LocalPart(plan.program(), processes).shard;
+}
+
+std::vector<int> ranks_of(const Plan& plan, const Processes& processes) {
+  return runtime::LocalPart(plan.program(), processes).ranks;
 }
 
 }  // namespace millrace

@@ -166,8 +166,15 @@ Evaluation score_average(runtime::Executor& executor, const std::vector<Evaluati
   const Means means = means_of(network, members);
   Evaluation result{.rows = members[0].rows,
                     .outputs = as_outputs(network, means, members[0].outputs)};
+  std::map<int, Tensor> targets;
+  std::map<int, TensorView> labels;
   for (const int index : network.indices(nn::NodeKind::loss)) {
     const nn::Node& loss = network.nodes[index];
+    const Tensor& target = targets[index] =
+        resources.fetch(batch.at(network.nodes[loss.inputs[1]].name));
+    if (target.dtype() == DType::int64) {
+      labels[index] = target.view();
+    }
     const std::string& name = output_read_by(network, loss);
     LossTerm& term = result.terms.emplace_back(members[0].terms[result.terms.size()]);
     if (result.rows == 0) {
@@ -175,7 +182,6 @@ Evaluation score_average(runtime::Executor& executor, const std::vector<Evaluati
     }
     const std::vector<double> prediction =
         loss.loss_kind == nn::LossKind::cross_entropy ? means.at(name) : mean_values(members, name);
-    const Tensor target = resources.fetch(batch.at(network.nodes[loss.inputs[1]].name));
     if (loss.loss_kind == nn::LossKind::custom) {
       term.loss = score_custom(resources, index, prediction, result.outputs.at(name).shape(),
                                target, result);
@@ -193,7 +199,7 @@ Evaluation score_average(runtime::Executor& executor, const std::vector<Evaluati
     std::transform(means.at(name).begin(), means.at(name).end(), tensor.values<float>().begin(),
                    [](double x) { return static_cast<float>(x); });
   }
-  result.correct_in_top5 = count_top5(executor, batch, ranked);
+  result.correct_in_top5 = count_top5(network, labels, ranked);
   return result;
 }
 

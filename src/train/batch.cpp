@@ -53,7 +53,7 @@ void check_labels(const std::string& name, const TensorView& view, const nn::Nod
 runtime::Borrowed rows_in(const TensorView& field, const planning::Command& upload,
                           std::int64_t offset) {
   const std::int64_t row_bytes = upload.reads[0].bytes() / upload.rows.count;
-  const std::int64_t first = offset + upload.rows.first;
+  const std::int64_t first = std::min(offset + upload.rows.first, field.shape[0]);
   return {static_cast<const std::byte*>(field.data) + first * row_bytes,
           std::min(upload.rows.count, field.shape[0] - first) * row_bytes,
           field.residence == Residence::gpu ? field.gpu : -1, field.residence == Residence::host};
@@ -61,12 +61,16 @@ runtime::Borrowed rows_in(const TensorView& field, const planning::Command& uplo
 
 }  // namespace
 
-std::int64_t check_batch(const runtime::Resources& resources, const Batch& batch,
-                         bool with_targets) {
+std::optional<std::int64_t> check_batch(const runtime::Resources& resources, const Batch& batch,
+                                        bool with_targets) {
   const nn::Network& network = resources.program().network;
   const Field* first = nullptr;
   std::int64_t rows = 0;
   for (const nn::Node& node : network.nodes) {
+    if (!resources.local().reads(node.kind == nn::NodeKind::loss ? network.nodes[node.inputs[1]]
+                                                                 : node)) {
+      continue;
+    }
     if (node.kind == nn::NodeKind::input ||
         (with_targets && node.kind == nn::NodeKind::target && !node.derived)) {
       const TensorView& view = checked_field(batch, node.field);
@@ -87,14 +91,16 @@ std::int64_t check_batch(const runtime::Resources& resources, const Batch& batch
       }
     }
   }
-  return rows;
+  return first != nullptr ? std::optional(rows) : std::nullopt;
 }
 
 void check_labels_on_gpus(runtime::Executor& executor, const Batch& batch) {
   const nn::Network& network = executor.resources().program().network;
   for (const int loss : network.indices(nn::NodeKind::loss)) {
-    const Field& target = network.nodes[network.nodes[loss].inputs[1]].field;
-    if (target.dtype == DType::int64 && batch.at(target.name).residence == Residence::gpu) {
+    const nn::Node& source = network.nodes[network.nodes[loss].inputs[1]];
+    const Field& target = source.field;
+    if (executor.resources().local().reads(source) && target.dtype == DType::int64 &&
+        batch.at(target.name).residence == Residence::gpu) {
       with_labels(executor, batch, network.nodes[loss], [&](const TensorView& labels) {
         check_labels(target.name, labels, network.nodes[loss]);
       });
@@ -102,10 +108,12 @@ void check_labels_on_gpus(runtime::Executor& executor, const Batch& batch) {
   }
 }
 
-runtime::HostIo upload_io(const nn::Network& network, const Batch& batch, std::int64_t offset,
-                          bool with_targets) {
-  const auto view_of = [&batch, with_targets](const nn::Node& node) {
-    const bool given = with_targets ? node.is_field() : node.kind == nn::NodeKind::input;
+runtime::HostIo upload_io(const runtime::Resources& resources, const Batch& batch,
+                          std::int64_t offset, bool with_targets) {
+  const nn::Network& network = resources.program().network;
+  const auto view_of = [&batch, &local = resources.local(), with_targets](const nn::Node& node) {
+    const bool given =
+        (with_targets ? node.is_field() : node.kind == nn::NodeKind::input) && local.reads(node);
     return given ? &batch.at(node.name) : nullptr;
   };
   runtime::HostIo io;

@@ -58,7 +58,13 @@ void BestWeights::read_score() {
 
 void BestWeights::offer(const Scores& scores) {
   const BestScore score{members_[0].steps(), scores.total > 0 ? scores.accuracy() : 0, scores.loss};
-  if (files_.empty() || (best_ && !is_better(score, *best_))) {
+  const bool improves = !files_.empty() && (!best_ || is_better(score, *best_));
+  if (options_.save_best.empty() ||
+      members_[0].impl().options.processes.all_gather(improves ? "yes" : "").front().empty()) {
+    return;
+  }
+  if (files_.empty()) {
+    members_[0].save_weights("");  // This rank only hands over its stages.
     return;
   }
   std::map<std::string, std::string> metadata = options_.metadata;

@@ -6,6 +6,7 @@
 #include "support/json.hpp"
 #include "support/outputs.hpp"
 #include "support/text.hpp"
+#include "train/agreement.hpp"
 #include "train/trainer_impl.hpp"
 #include "train/training_state.hpp"
 
@@ -60,7 +61,10 @@ Checkpointer::Checkpointer(Members members, const Dataset& data, const TrainingO
   const bool resumes = !options.resume.empty() && (!continues || support::exists(path_));
   trainer_.processes.require_same({{"the checkpoint to resume", resumes ? "found" : "none"}});
   if (resumes || !path_.empty() || !weights_.empty()) {
-    fingerprint_ = data.fingerprint();
+    fingerprint_ = writes_ ? data.fingerprint() : "";
+  }
+  if (resumes) {
+    fingerprint_ = trainer_.processes.all_gather(fingerprint_).front();
   }
   if (writes_) {
     claim_files();
@@ -254,13 +258,15 @@ void Checkpointer::save_weights() {
   room_.reset();
   const std::int64_t step = members_[0].steps();
   const bool ensemble = members_.ensemble() != nullptr;
-  for (int member = 0; member < members_.size(); ++member) {
-    require_finite(members_[member].weights(), ensemble ? fmt::format("member {}: ", member) : "",
-                   step, weights_);
-  }
-  for (int member = 0; writes_ && !weights_.empty() && member < members_.size(); ++member) {
+  fail_together(trainer_.processes, step, [&] {
+    for (int member = 0; member < members_.size(); ++member) {
+      require_finite(members_[member].weights(), ensemble ? fmt::format("member {}: ", member) : "",
+                     step, weights_);
+    }
+  });
+  for (int member = 0; !weights_.empty() && member < members_.size(); ++member) {
     members_[member].save_weights(weights_path(member), options_.metadata);
-    support::tell(options_.on_note, "saved {} to {}",
+    support::tell(writes_ ? options_.on_note : WarningHandler(), "saved {} to {}",
                   ensemble ? fmt::format("member {}", member) : "the weights",
                   weights_path(member));
   }

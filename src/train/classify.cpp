@@ -3,13 +3,16 @@
 #include <map>
 #include <mutex>
 #include <span>
+#include <sstream>
 
 #include <millrace/classifier.hpp>
 
 #include "support/printable.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
+#include "train/evaluation.hpp"
 #include "train/stepper.hpp"
+#include "train/trainer_impl.hpp"
 
 namespace millrace {
 namespace {
@@ -35,10 +38,21 @@ class ForgivingRows final : public Dataset {
     }
   }
 
-  /// Empty if the row was read.
-  [[nodiscard]] std::string problem_of(std::int64_t row) const {
+  /// Why each row so far could not be read, in any of the processes. Joint.
+  [[nodiscard]] std::map<std::int64_t, std::string> problems(const Processes& processes) const {
     const std::lock_guard lock(mutex_);
-    return problems_.contains(row) ? problems_.at(row) : "";
+    std::string own;
+    for (const auto& [row, problem] : problems_) {
+      own += fmt::format("{} {}{}", row, problem, '\0');
+    }
+    std::map<std::int64_t, std::string> all;
+    for (const std::string& text : processes.all_gather(own)) {
+      std::istringstream lines(text);
+      for (std::int64_t row = 0; lines >> row;) {
+        std::getline(lines.ignore(), all[row], '\0');
+      }
+    }
+    return all;
   }
 
  private:
@@ -68,6 +82,21 @@ std::vector<double> mean_softmax(const std::vector<Tensor>& members, std::int64_
   return mean;
 }
 
+/// Of each member. With several processes, only rank 0 gets any.
+std::vector<Tensor> logits_of(Members members, const Batch& batch, const Processes& processes) {
+  std::vector<Tensor> logits;
+  for (int member = 0; member < members.size(); ++member) {
+    TensorMap outputs =
+        processes.size() > 1
+            ? training::evaluate_shards(members[member].impl().executor, batch, false).outputs
+            : members[member].predict(batch);
+    if (processes.rank() == 0) {
+      logits.push_back(std::move(outputs.at("logits")));
+    }
+  }
+  return logits;
+}
+
 ImageClass likeliest(const std::string& file, const std::vector<double>& probabilities,
                      const std::vector<std::string>& names) {
   const auto best = std::max_element(probabilities.begin(), probabilities.end());
@@ -84,42 +113,50 @@ Predictions classify(Members members, const Classifier& classifier,
     support::fail("there are no images to classify; get the Classifier from open_classifier");
   }
   const auto rows = std::make_shared<ForgivingRows>(images);
-  const LoaderOptions loading = training::fitted_loader(options.loader, members, Purpose::evaluate);
+  const Processes processes = training::start_evaluating(members, options.joint);
+  if (processes.size() > 1) {
+    processes.require_same({{"the images", images->fingerprint()}});
+  }
+  const LoaderOptions loading =
+      training::fitted_loader(options.loader, members, Purpose::evaluate, processes);
   Loader loader(rows, loading);
   const support::Stopwatch clock;
-  Predictions result;
-  std::int64_t row = 0;
-  std::int64_t batches = 0;
-  for (const Batch& batch : loader) {
-    std::vector<Tensor> logits;
-    logits.reserve(members.size());
-    for (int member = 0; member < members.size(); ++member) {
-      logits.push_back(std::move(members[member].predict(batch).at("logits")));
-    }
-    for (std::int64_t place = 0; place < logits[0].shape()[0]; ++place, ++row) {
-      const std::string file = images->file_of(row);
+  std::vector<std::optional<ImageClass>> classes;  // None where the logits are not finite.
+  for (std::int64_t batches = 1; batches <= loader.batches_per_epoch(); ++batches) {
+    const std::vector<Tensor> logits =
+        logits_of(members, training::next_together(loader, processes), processes);
+    for (std::int64_t place = 0; !logits.empty() && place < logits[0].shape()[0]; ++place) {
       const std::vector<double> probabilities = mean_softmax(logits, place);
-      std::string problem = rows->problem_of(row);
-      if (problem.empty() && probabilities.empty()) {
-        problem =
-            fmt::format("the logits of '{}' are not finite; look for NaN in the weights", file);
-      }
-      if (problem.empty()) {
-        result.images.push_back(likeliest(file, probabilities, classifier.description.class_names));
-      } else {
-        result.failures.push_back({file, problem});
-      }
+      classes.push_back(
+          probabilities.empty()
+              ? std::nullopt
+              : std::optional(likeliest(images->file_of(std::ssize(classes)), probabilities,
+                                        classifier.description.class_names)));
     }
     if (options.on_progress) {
       options.on_progress({.purpose = Purpose::evaluate,
-                           .step = ++batches,
+                           .step = batches,
                            .steps = loader.batches_per_epoch(),
-                           .rows = row,
+                           .rows = std::ssize(classes),
                            .seconds = clock.seconds(),
                            .loss = NAN});
     }
   }
-  if (result.images.empty()) {
+  const std::map<std::int64_t, std::string> problems = rows->problems(processes);
+  Predictions result;
+  for (std::int64_t row = 0; row < std::ssize(classes); ++row) {
+    const std::string file = images->file_of(row);
+    if (problems.contains(row)) {
+      result.failures.push_back({file, problems.at(row)});
+    } else if (std::optional<ImageClass>& found = classes[row]) {
+      result.images.push_back(std::move(*found));
+    } else {
+      result.failures.push_back(
+          {file,
+           fmt::format("the logits of '{}' are not finite; look for NaN in the weights", file)});
+    }
+  }
+  if (processes.rank() == 0 && result.images.empty()) {
     support::fail<DataError>("no image could be classified: {}",
                              support::printable(result.failures.at(0).problem));
   }

@@ -95,7 +95,7 @@ std::vector<Evaluation> Ensemble::evaluate_members(const Batch& batch, bool with
   for (Trainer& trainer : members_) {
     executors.push_back(&trainer.impl().executor);
   }
-  return training::evaluate_on(executors, members_[0].plan().program(), batch, with_targets);
+  return training::evaluate_on(executors, batch, with_targets);
 }
 
 EnsembleEvaluation Ensemble::evaluate(const Batch& batch) {

@@ -51,7 +51,11 @@ bool ignores_labels(const nn::Network& network) {
 void with_labels(runtime::Executor& executor, const Batch& batch, const nn::Node& loss,
                  const std::function<void(const TensorView&)>& use) {
   const runtime::Resources& resources = executor.resources();
-  const TensorView& view = batch.at(resources.program().network.nodes[loss.inputs[1]].name);
+  const nn::Node& target = resources.program().network.nodes[loss.inputs[1]];
+  if (!resources.local().reads(target)) {
+    return;
+  }
+  const TensorView& view = batch.at(target.name);
   if (view.residence != Residence::gpu) {
     use(view);
     return;
@@ -102,15 +106,12 @@ CountedBatch::CountedBatch(runtime::Executor& executor, const Batch& batch,
   }
 }
 
-std::optional<std::int64_t> count_top5(runtime::Executor& executor, const Batch& batch,
+std::optional<std::int64_t> count_top5(const nn::Network& network,
+                                       const std::map<int, TensorView>& labels,
                                        const TensorMap& outputs) {
-  const nn::Network& network = executor.resources().program().network;
   std::optional<std::int64_t> count;
-  for (const int index : network.indices(nn::NodeKind::loss)) {
+  for (const auto& [index, own] : labels) {
     const nn::Node& loss = network.nodes[index];
-    if (network.nodes[loss.inputs[1]].field.dtype != DType::int64) {
-      continue;
-    }
     const nn::Output* output = class_scores_of(network, loss);
     if (output == nullptr) {
       return std::nullopt;
@@ -119,12 +120,10 @@ std::optional<std::int64_t> count_top5(runtime::Executor& executor, const Batch&
     const std::int64_t classes = loss.signature().classes;
     const std::optional<std::int64_t> mark = ignored_label(loss);
     std::int64_t found = count.value_or(0);
-    with_labels(executor, batch, loss, [&](const TensorView& labels) {
-      for (std::int64_t i = 0; i < std::ssize(values) / classes; ++i) {
-        const std::int64_t label = label_at(labels, i);
-        found += label != mark && is_in_top5(values.subspan(i * classes, classes), label) ? 1 : 0;
-      }
-    });
+    for (std::int64_t i = 0; i < std::ssize(values) / classes; ++i) {
+      const std::int64_t label = label_at(own, i);
+      found += label != mark && is_in_top5(values.subspan(i * classes, classes), label) ? 1 : 0;
+    }
     count = found;
   }
   return count;

@@ -21,7 +21,7 @@ std::optional<std::int64_t> ignored_label(const nn::Node& loss);
 bool ignores_labels(const nn::Network& network);
 
 /// Calls `use` with the labels that a loss reads from a checked batch, in host memory. Waits if
-/// they lie on a GPU.
+/// they lie on a GPU. It does nothing in a process whose stages do not read them.
 void with_labels(runtime::Executor& executor, const Batch& batch, const nn::Node& loss,
                  const std::function<void(const TensorView&)>& use);
 
@@ -51,8 +51,9 @@ class CountedBatch {
   std::map<int, std::int64_t> ignored_;
 };
 
-/// Evaluation::correct_in_top5, for the `outputs` that a checked batch gave.
-std::optional<std::int64_t> count_top5(runtime::Executor& executor, const Batch& batch,
+/// Evaluation::correct_in_top5. `labels` are those of each loss that has any, by its node.
+std::optional<std::int64_t> count_top5(const nn::Network& network,
+                                       const std::map<int, TensorView>& labels,
                                        const TensorMap& outputs);
 
 }  // namespace millrace::training

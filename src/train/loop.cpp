@@ -66,7 +66,7 @@ class Loop {
         data_(data),
         options_(options),
         trainer_(members[0].impl().options),
-        loading_(fitted_loader(options.loader, members, Purpose::train)),
+        loading_(fitted_loader(options.loader, members, Purpose::train, trainer_.processes)),
         loader_(data.train, loading_),
         checkpointer_(members, *data.train, options),
         best_(members, data, options),
@@ -85,13 +85,21 @@ class Loop {
 
   TrainingResult run() {
     int reason = 0;
-    // No ballot may be on its way while the processes count a step's labels together.
-    const bool counts_labels = ignores_labels(members_[0].plan().program().network);
+    // No ballot may be on its way while the processes count a step's labels together. And if a
+    // replica spans them, no stage may go on to rows that another could not read.
+    const planning::Program& program = members_[0].plan().program();
+    const bool in_lockstep = ignores_labels(program.network) || program.splits_replicas() ||
+                             trainer_.processes.size() == 1;
     stepper_.restart_clock();
     while (reason == 0 && step() < steps_) {
-      reason = counts_labels ? vote_.now(own_reason()) : vote_.before_step(own_reason());
-      if (reason == 0 && take_step() && step() < steps_ &&
-          (is_due(step(), options_.checkpoint_every) || is_score_due())) {
+      read_batch();
+      reason = in_lockstep ? vote_.now(own_reason()) : vote_.before_step(own_reason());
+      if (reason != 0) {
+        break;
+      }
+      stepper_.step(latest_batch_);
+      position_ = loader_.position();
+      if (step() < steps_ && (is_due(step(), options_.checkpoint_every) || is_score_due())) {
         reason = pause();
       }
     }
@@ -115,10 +123,13 @@ class Loop {
     if (result.scores) {
       best_.offer(*result.scores);
     }
+    if (trainer_.processes.rank() > 0) {
+      result.scores.reset();
+    }
     result.best = best_.best();
     result.steps = step();
     result.resumed_steps = resumed_steps_;
-    result.stopped_by = reason == 0 && stopped_scoring_ ? own_reason() : reason;
+    result.stopped_by = reason == 0 ? scoring_stopped_by_ : reason;
     result.steps_per_epoch = loader_.batches_per_epoch();
     result.dropped_rows = loader_.dropped_rows();
     result.data_wait_seconds = data_wait_.seconds();
@@ -168,8 +179,10 @@ class Loop {
     set_run_schedule(members_, options_, steps_, checkpointer_.earlier_rates());
   }
 
-  /// False if a row could not be read and no step was taken.
-  bool take_step() {
+  /// After a row that cannot be read, the latest batch stays. Unless the ranks are in lockstep the
+  /// others are inside their next step by then, so this one trains on it again until they have
+  /// heard.
+  void read_batch() {
     try {
       latest_batch_ = data_wait_.next(loader_, stepper_);
     } catch (const DataError&) {
@@ -177,15 +190,7 @@ class Loop {
         throw;
       }
       bad_data_ = bad_data_ ? bad_data_ : std::current_exception();
-      if (trainer_.processes.size() == 1) {
-        return false;
-      }
-      // The other ranks are inside this step, and all must save together. So this one trains on
-      // its last rows again until they have heard.
     }
-    stepper_.step(latest_batch_);
-    position_ = loader_.position();
-    return true;
   }
 
   void end_step(const std::vector<StepResult>& results) {
@@ -215,7 +220,7 @@ class Loop {
     std::optional<Scores> scores;
     try {
       scores = is_score_due() ? score_test() : std::nullopt;
-      if (scores && options_.on_scores) {
+      if (scores && options_.on_scores && trainer_.processes.rank() == 0) {
         options_.on_scores(step(), *scores);
       }
       if (scores) {
@@ -250,26 +255,26 @@ class Loop {
     return vote_.now(own_reason());
   }
 
-  /// None without a test split, on other ranks than 0, and if there is a reason to stop meanwhile.
+  /// None without a test split, and if there is a reason to stop meanwhile. Only rank 0's are
+  /// filled.
   std::optional<Scores> score_test() {
-    if (!data_.test || trainer_.processes.rank() > 0) {
+    if (!data_.test) {
       return std::nullopt;
     }
     const auto on_progress = [this](const Progress& progress) {
-      if (own_reason() != 0) {
+      if ((scoring_stopped_by_ = vote_.now(own_reason())) != 0) {
         throw ScoringStopped();
       }
-      if (options_.on_progress) {
+      if (options_.on_progress && trainer_.processes.rank() == 0) {
         options_.on_progress(progress);
       }
     };
     try {
-      Scores scores =
-          score(members_, data_.test, {.loader = options_.loader, .on_progress = on_progress});
+      Scores scores = score(members_, data_.test,
+                            {.loader = options_.loader, .on_progress = on_progress, .joint = true});
       log_.add_scores(step(), scores);
       return scores;
     } catch (const ScoringStopped&) {
-      stopped_scoring_ = true;
       support::tell(options_.on_note, "the evaluation is left unfinished");
       return std::nullopt;
     }
@@ -296,7 +301,7 @@ class Loop {
   Batch latest_batch_;
   int own_reason_ = 0;
   std::exception_ptr bad_data_;
-  bool stopped_scoring_ = false;
+  int scoring_stopped_by_ = 0;
 };
 
 }  // namespace
@@ -322,7 +327,8 @@ TrainingResult train(Members members, const Splits& data, const TrainingOptions&
   members[0].impl().require_training("train");
   training::require_same_loading(members, *data.train, options.loader);
   members[0].impl().options.processes.require_same(
-      {{"--checkpoint", options.checkpoint.empty() ? "none" : "given"},
+      {{"the test split", data.test ? "given" : "none"},
+       {"--checkpoint", options.checkpoint.empty() ? "none" : "given"},
        {"--checkpoint-every", std::to_string(options.checkpoint_every)},
        {"--save-best", options.save_best.empty() ? "none" : "given"},
        {"--eval-every", std::to_string(options.eval_every)}});

@@ -78,11 +78,14 @@ void Trainer::set_learning_rate(double lr) {
 
 std::vector<ParameterView> Trainer::parameters() {
   const runtime::Resources& resources = impl_->resources;
+  const planning::Program& program = impl_->program;
   std::vector<ParameterView> views;
   for (int replica = resources.local().first_replica; replica < resources.local().end_replica;
        ++replica) {
-    for (const int index : resources.program().graph.layers) {
-      for (std::size_t i = 0; i < resources.program().nodes[index].parameters.size(); ++i) {
+    for (const int index : program.graph.layers) {
+      const bool held =
+          resources.local().owns(program.device_of(replica, program.graph.stage_of[index]));
+      for (std::size_t i = 0; held && i < program.nodes[index].parameters.size(); ++i) {
         views.push_back(training::parameter_view(resources, replica, index, i));
       }
     }
@@ -108,14 +111,11 @@ void Trainer::commit_parameters() {
                                state_count(impl_->optimizer));
   impl_->executor.enqueue([&] {
     impl_->resources.join_streams();
-    for (int replica = impl_->resources.local().first_replica;
-         replica < impl_->resources.local().end_replica; ++replica) {
-      for (int stage = 0; stage < impl_->program.graph.stages(); ++stage) {
-        const int stream =
-            planning::stream_of(impl_->program.device_of(replica, stage), planning::Lane::compute);
-        eager.enqueue(planning::SegmentKind::update,
-                      {.kind = planning::CommandKind::refresh, .stream = stream, .stage = stage});
-      }
+    for (const runtime::LocalPart::Stage& own : impl_->resources.local().stages) {
+      eager.enqueue(planning::SegmentKind::update,
+                    {.kind = planning::CommandKind::refresh,
+                     .stream = planning::stream_of(own.device, planning::Lane::compute),
+                     .stage = own.stage});
     }
   });
   impl_->steps += impl_->accumulated.rows > 0 ? 1 : 0;

@@ -16,11 +16,41 @@ using support::counted;
 struct Division {
   int stages = 1;
   int replicas = 1;
+  int processes = 1;  ///< That share a replica.
 
   [[nodiscard]] int devices() const {
-    return static_cast<int>(std::min(std::int64_t{stages} * replicas, support::kMaxCount));
+    return static_cast<int>(
+        std::min(std::int64_t{stages} * replicas / processes, support::kMaxCount));
   }
 };
+
+/// For processes that have fewer devices than a replica has stages. Each gives as many as divide
+/// evenly, but no fewer than `least`.
+Division spread_stages(int stages, int least, int available, const PlacementOptions& options) {
+  const int processes = options.processes.size();
+  for (int each = available; each >= least; --each) {
+    if (stages % each != 0 || processes % (stages / each) != 0) {
+      continue;
+    }
+    const int replicas = processes / (stages / each);
+    if (options.replicas > 1 && options.replicas != replicas) {
+      support::fail("{} processes with {} each make {} of {}; leave --replicas out", processes,
+                    counted(each, "device"), counted(replicas, "replica"),
+                    counted(stages, "stage"));
+    }
+    if (each < available) {
+      support::tell(options.device_options.on_warning,
+                    "replicas of {} use only {} of each process's {} devices",
+                    counted(stages, "stage"), each, available);
+    }
+    return {stages, 1, stages / each};
+  }
+  support::fail(
+      "{0} processes with {1} each cannot be divided into replicas of {2} stages; start a multiple "
+      "of {2} with one device each, or put the stages into one process with --devices (a name may "
+      "repeat)",
+      processes, counted(available, "device"), stages);
+}
 
 Division divide_listed_devices(int count, int stages, int replicas) {
   if (stages > 0 && replicas > 0 && std::int64_t{stages} * replicas != count) {
@@ -123,18 +153,22 @@ Placement place(const Model& model, PlanOptions plan, const PlacementOptions& op
     placement.devices = open_for_members(division.devices(), placement.cores, options);
   } else if (!options.devices.empty()) {
     placement.devices = processes.open_devices(options.devices, options.device_options);
-    division =
-        divide_listed_devices(placement.devices->size(), stages_asked(plan), options.replicas);
+    const int listed = placement.devices->size();
+    division = processes.size() > 1 && listed < division.stages
+                   ? spread_stages(division.stages, listed, listed, options)
+                   : divide_listed_devices(listed, stages_asked(plan), options.replicas);
   } else {
     const std::vector<std::string> names =
         support::split_list(processes.default_devices(0, options.device_options.on_warning));
     std::erase_if(candidates, [&](const DeviceInfo& device) {
       return std::find(names.begin(), names.end(), device.name) == names.end();
     });
-    // One replica does all the evaluating, so more would only take memory.
-    if (options.replicas == 0 && !plan.inference_only) {
-      division.replicas = replicas_of_spare_devices(model, plan, division.stages,
-                                                    static_cast<int>(names.size()), options);
+    const auto available = static_cast<int>(names.size());
+    if (processes.size() > 1 && candidates.front().gpu >= 0 && available < division.stages) {
+      division = spread_stages(division.stages, 1, available, options);
+    } else if (options.replicas == 0 && !plan.inference_only) {
+      division.replicas =
+          replicas_of_spare_devices(model, plan, division.stages, available, options);
     }
     if (options.open) {
       placement.devices = processes.open_devices(processes.default_devices(division.devices()),
@@ -142,7 +176,10 @@ Placement place(const Model& model, PlanOptions plan, const PlacementOptions& op
     }
   }
   plan.stages = division.stages;
-  plan.replicas = division.replicas * processes.size();
+  plan.replicas = division.replicas * processes.size() / division.processes;
+  if (options.open || processes.size() > 1) {
+    plan.processes_per_replica = division.processes;
+  }
   plan.precision = options.precision.value_or(best_precision(
       options.preferred_precision, placement.devices ? placement.infos() : candidates));
   placement.plan = std::move(plan);

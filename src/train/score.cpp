@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "support/text.hpp"
+#include "train/agreement.hpp"
+#include "train/evaluation.hpp"
 #include "train/stepper.hpp"
 #include "train/trainer_impl.hpp"
 
@@ -51,6 +53,20 @@ void add_batch(const Evaluation& part, const std::string& owner, Evaluation& all
   }
 }
 
+/// `kept_rows` is the size of the outputs, or 0 if they are not kept.
+void add_parts(const EnsembleEvaluation& part, std::int64_t kept_rows, Scores& all) {
+  if (part.average.rows == 0) {
+    return;
+  }
+  for (std::size_t member = 0; member < part.members.size(); ++member) {
+    add_batch(part.members[member], fmt::format("member {}: ", member), all.members[member]);
+  }
+  if (kept_rows > 0) {
+    keep_outputs(part.average, kept_rows, all);
+  }
+  add_batch(part.average, "", all);
+}
+
 nlohmann::ordered_json evaluation_json(const Evaluation& evaluation) {
   const std::optional<double> top5 = evaluation.top5();
   return {{"correct", evaluation.correct},
@@ -67,33 +83,40 @@ Scores score(Members members, const std::shared_ptr<const Dataset>& data,
   if (!data) {
     support::fail("there is no data to score; Splits::test is null if the data has no test split");
   }
-  Loader loader(data, training::fitted_loader(options.loader, members, Purpose::evaluate));
+  const Processes processes = training::start_evaluating(members, options.joint);
+  if (processes.size() > 1) {
+    training::require_same_loading(members, *data, options.loader);
+  }
+  Loader loader(data,
+                training::fitted_loader(options.loader, members, Purpose::evaluate, processes));
   Ensemble* const ensemble = members.ensemble();
   Scores all;
   all.members.resize(ensemble != nullptr ? ensemble->size() : 0);
   const support::Stopwatch clock;
-  std::int64_t batches = 0;
-  for (const Batch& batch : loader) {
-    const EnsembleEvaluation part = ensemble != nullptr
-                                        ? ensemble->evaluate(batch)
-                                        : EnsembleEvaluation{.average = members[0].evaluate(batch)};
-    for (std::size_t member = 0; member < part.members.size(); ++member) {
-      add_batch(part.members[member], fmt::format("member {}: ", member), all.members[member]);
-    }
-    if (options.keep_outputs) {
-      keep_outputs(part.average, data->rows(), all);
-    }
-    add_batch(part.average, "", all);
+  for (std::int64_t batches = 1; batches <= loader.batches_per_epoch(); ++batches) {
+    const Batch& batch = training::next_together(loader, processes);
+    const EnsembleEvaluation part =
+        ensemble != nullptr    ? ensemble->evaluate(batch)
+        : processes.size() > 1 ? EnsembleEvaluation{.average = training::evaluate_shards(
+                                                        members[0].impl().executor, batch, true)}
+                               : EnsembleEvaluation{.average = members[0].evaluate(batch)};
+    training::fail_together(processes, 0,
+                            [&] { add_parts(part, options.keep_outputs ? data->rows() : 0, all); });
     if (options.on_progress) {
       options.on_progress({.purpose = Purpose::evaluate,
-                           .step = ++batches,
+                           .step = batches,
                            .steps = loader.batches_per_epoch(),
                            .rows = all.rows,
                            .seconds = clock.seconds(),
                            .loss = all.loss});
     }
   }
-  if (all.rows < data->rows()) {
+  training::fail_together(processes, 0, [&] {
+    if (processes.rank() == 0 && all.rows == 0) {
+      support::fail<DataError>("none of the {} rows could be read", data->rows());
+    }
+  });
+  if (processes.rank() == 0 && all.rows < data->rows()) {
     support::tell(members[0].impl().options.on_warning,
                   "{} of {} could not be read, and the score{} them out",
                   support::counted(data->rows() - all.rows, "row"), data->rows(),

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "runtime/weights.hpp"
+#include "train/agreement.hpp"
 #include "train/trainer_impl.hpp"
 
 namespace millrace::training {
@@ -14,20 +16,36 @@ constexpr std::ptrdiff_t kStepsInAMean = 20;
 
 }  // namespace
 
-LoaderOptions fitted_loader(LoaderOptions options, Members members, Purpose purpose) {
+LoaderOptions fitted_loader(LoaderOptions options, Members members, Purpose purpose,
+                            const Processes& processes) {
   const Trainer::Impl& first = members[0].impl();
   options.batch = first.program.options.batch;
   options.purpose = purpose;
-  options.shard =
-      purpose == Purpose::train ? shard_of(first.plan, first.options.processes) : Shard{};
+  options.shard = shard_of(first.plan, processes);
   options.devices = options.devices.value_or(first.devices);
   options.on_warning = options.on_warning ? options.on_warning : first.options.on_warning;
   return options;
 }
 
+Processes start_evaluating(Members members, bool joint) {
+  Trainer::Impl& first = members[0].impl();
+  if (!first.resources.spans_processes() || (!joint && !first.program.splits_replicas())) {
+    return {};
+  }
+  first.executor.synchronize();
+  runtime::share_statistics(first.resources, first.options.processes);
+  return first.options.processes;
+}
+
+const Batch& next_together(Loader& loader, const Processes& processes) {
+  const Batch* batch = nullptr;
+  fail_together(processes, 0, [&] { batch = &loader.next(); });
+  return *batch;
+}
+
 void require_same_loading(Members members, const Dataset& data, const LoaderOptions& options) {
   const Processes& processes = members[0].impl().options.processes;
-  processes.require_same_data(data);
+  processes.require_same_data(data, members[0].impl().resources.local().shard);
   processes.require_same({{"shuffling", options.shuffle ? "on" : "off"},
                           {"the loader's seed", std::to_string(options.seed)},
                           {"skipping unreadable rows", options.skip_unreadable ? "on" : "off"}});

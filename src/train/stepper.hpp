@@ -10,8 +10,16 @@
 
 namespace millrace::training {
 
-/// The caller's options, with what follows from the trainers filled in.
-LoaderOptions fitted_loader(LoaderOptions options, Members members, Purpose purpose);
+/// The caller's options, with what follows from the trainers filled in. `processes` share the rows.
+LoaderOptions fitted_loader(LoaderOptions options, Members members, Purpose purpose,
+                            const Processes& processes);
+
+/// Prepares to score or classify, and returns the processes that do so: the job's if the caller
+/// says that all take part or if a replica spans them, else this one alone. Joint among those.
+Processes start_evaluating(Members members, bool joint);
+
+/// The next batch. Joint: if one process cannot read its part, all throw.
+const Batch& next_together(Loader& loader, const Processes& processes);
 
 /// Joint. Throws unless all processes would read the same rows in the same order.
 void require_same_loading(Members members, const Dataset& data, const LoaderOptions& options);

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "plan/predict/recording.hpp"
+#include "support/table.hpp"
 #include "support/text.hpp"
+#include "train/shared_times.hpp"
 
 namespace millrace::training {
 
@@ -104,7 +106,13 @@ void Tracer::harvest() {
   }
 }
 
-std::vector<Timeline> Tracer::timelines(std::int64_t last_step) {
+double Tracer::now() {
+  const EventPointer event = record(clocks_[0].device, *clocks_[0].stream);
+  event->synchronize();
+  return last_anchor_time_ + event->seconds_since(*last_anchor_);
+}
+
+std::vector<Timeline> Tracer::timelines(std::int64_t last_step, const Processes& processes) {
   for (const Clock& clock : clocks_) {
     clock.stream->synchronize();
   }
@@ -112,15 +120,28 @@ std::vector<Timeline> Tracer::timelines(std::int64_t last_step) {
   if (runs_.empty()) {
     return {};
   }
-  planning::Recording recording(resources_.program(), resources_.local().first_replica,
-                                resources_.local().replicas());
+  std::vector<double> own;
   for (const Run& run : runs_) {
-    auto times = run.times.begin();
+    for (const auto& [begin, end] : run.times) {
+      own.insert(own.end(), {begin, end, run.caller_seconds});
+    }
+  }
+  const SharedTimes shared = share_times(processes, own, [&] { return now(); });
+  const runtime::LocalPart& local = resources_.local();
+  const bool joint = processes.size() > 1;
+  planning::Recording recording(resources_.program(), joint ? 0 : local.first_replica,
+                                joint ? resources_.program().options.replicas : local.replicas());
+  std::vector<std::size_t> read(processes.size(), 0);
+  for (const Run& run : runs_) {
     recording.play(run.segment, run.step, [&](planning::Timed& entry) {
-      std::tie(entry.begin, entry.end) = *times++;
+      const int rank = joint ? local.ranks[entry.command->device()] : 0;
+      const auto next = [&] { return shared.values[rank].at(read[rank]++); };
+      entry.begin = next() + shared.offsets[rank];
+      entry.end = next() + shared.offsets[rank];
+      const double caller_seconds = next();
       const bool first_of_batch =
           entry.command->lane() == planning::Lane::upload && entry.command->micro_batch == 0;
-      entry.late_data = first_of_batch ? run.caller_seconds : 0;
+      entry.late_data = first_of_batch ? caller_seconds : 0;
     });
   }
   std::vector<Timeline> timelines = planning::make_timelines(
@@ -129,6 +150,11 @@ std::vector<Timeline> Tracer::timelines(std::int64_t last_step) {
     timeline.measured = true;
     timeline.source =
         fmt::format("device events on {}", resources_.first_device().info().description);
+    if (joint) {
+      timeline.clock_error = shared.error_at(timeline.start);
+      timeline.source += fmt::format(", on the clocks of {} processes, aligned to within {}",
+                                     processes.size(), support::seconds_text(timeline.clock_error));
+    }
   }
   return timelines;
 }

@@ -11,7 +11,8 @@ namespace millrace::training {
 /// Brackets every command of the training segments with timing events, and keeps the latest steps.
 ///
 /// Events of different GPUs cannot be compared. So each run starts by recording an anchor on an
-/// idle stream of every GPU; those are reached at once, and are taken to be simultaneous.
+/// idle stream of every GPU; those are reached at once, and are taken to be simultaneous. The
+/// clocks of different processes are aligned afterwards: see `share_times`.
 class Tracer final : public runtime::Observer {
  public:
   Tracer(const runtime::Resources& resources, int steps);
@@ -20,8 +21,9 @@ class Tracer final : public runtime::Observer {
   void before(planning::SegmentKind segment, const planning::Command& command) override;
   void after(planning::SegmentKind segment, const planning::Command& command) override;
 
-  /// The steps up to `last_step`. All that was issued has ended.
-  [[nodiscard]] std::vector<Timeline> timelines(std::int64_t last_step);
+  /// The steps up to `last_step`, on the devices of `processes`, which are the job's or this one
+  /// alone. Joint among those. All that was issued has ended.
+  [[nodiscard]] std::vector<Timeline> timelines(std::int64_t last_step, const Processes& processes);
 
  private:
   using EventPointer = std::unique_ptr<core::Event>;
@@ -50,6 +52,8 @@ class Tracer final : public runtime::Observer {
   /// Reads the times of the runs that have ended, and forgets the steps that are too old.
   void harvest();
   void read_times(Run& run);
+  /// The present time, on the clock of the runs' times.
+  double now();
 
   const runtime::Resources& resources_;
   int steps_;

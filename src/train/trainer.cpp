@@ -104,10 +104,17 @@ Trainer::Impl::Impl(Plan given_plan, Devices given_devices, const Optimizer& giv
       !program.segment(SegmentKind::reduce).commands.empty()) {
     executor.run(SegmentKind::reduce, {});  // Ranks connect at first use. The gradients are zero.
   }
-  set_weights(nn::initial_state(program.network, options.seed));
+  executor.synchronize();
+  runtime::write_weights(resources, nn::initial_state(program.network, options.seed,
+                                                      [&](int node) { return holds(node); }));
   if (options.traced_steps > 0) {
     trace(options.traced_steps);
   }
+}
+
+bool Trainer::Impl::holds(int node) const {
+  return resources.local().owns(
+      program.device_of(resources.local().first_replica, program.graph.stage_of[node]));
 }
 
 void Trainer::Impl::trace(int kept_steps) {
@@ -144,7 +151,8 @@ void Trainer::Impl::run(SegmentKind segment, runtime::HostIo io) {
 
 void Trainer::Impl::require_batch(const Batch& batch) const {
   require_training("forward_backward");
-  const std::int64_t rows = training::check_batch(resources, batch, true);
+  const std::int64_t rows =
+      training::check_batch(resources, batch, true).value_or(resources.local().shard.rows);
   if (resources.spans_processes() && rows != resources.local().shard.rows) {
     support::fail<DataError>(
         "the batch has {} rows but this process trains on {} of the plan's {}; give it the rows "
@@ -177,7 +185,7 @@ StepResult Trainer::Impl::enqueue_batch(const Batch& batch, Accumulate accumulat
   accumulated.outcome = outcome;
 
   runtime::HostIo io =
-      training::upload_io(program.network, counted.batch(), -resources.local().shard.first, true);
+      training::upload_io(resources, counted.batch(), -resources.local().shard.first, true);
   io.fill = [&, fill_field = std::move(io.fill)](const Command& upload, std::byte* host) {
     if (upload.payload == Payload::random_key) {
       const core::RandomKey key{options.seed, rows_drawn + upload.rows.first};
@@ -221,12 +229,14 @@ void Trainer::Impl::undo_reduction() {
 }
 
 Evaluation Trainer::Impl::evaluate(const Batch& batch, bool with_targets) {
+  if (program.splits_replicas()) {
+    return training::evaluate_jointly(executor, batch, with_targets);
+  }
   if (resources.local().first_replica != 0) {
     support::fail("rank {} lacks replica 0, whose running statistics count; evaluate on rank 0",
                   options.processes.rank());
   }
-  return std::move(
-      training::evaluate_on(std::array{&executor}, program, batch, with_targets).front());
+  return std::move(training::evaluate_on(std::array{&executor}, batch, with_targets).front());
 }
 
 Trainer::Trainer(const Plan& plan, const Devices& devices, const Optimizer& optimizer,
@@ -302,11 +312,16 @@ TensorMap Trainer::predict(const Batch& batch) {
 }
 
 std::vector<Timeline> Trainer::timelines() {
-  if (!impl_->tracer) {
+  return impl_->timelines(impl_->program.splits_replicas() ? impl_->options.processes
+                                                           : Processes());
+}
+
+std::vector<Timeline> Trainer::Impl::timelines(const Processes& processes) {
+  if (!tracer) {
     support::fail("no steps were traced; set TrainerOptions::traced_steps to 1 or more");
   }
-  impl_->executor.synchronize();
-  return impl_->tracer->timelines(impl_->steps);
+  executor.synchronize();
+  return tracer->timelines(steps, processes);
 }
 
 void Trainer::synchronize() {

@@ -58,10 +58,16 @@ struct [[gnu::visibility("hidden")]] Trainer::Impl {
   /// The forward and backward passes of a batch that has been checked.
   StepResult enqueue_batch(const Batch& batch, Accumulate accumulate);
   Evaluation evaluate(const Batch& batch, bool with_targets);
+  /// Whether this process has the stage of a node.
+  [[nodiscard]] bool holds(int node) const;
+  /// Adds each num_batches_tracked to weights.
+  void add_counters(TensorMap & state, bool of_all_stages);
   /// For weights with exactly the model's names.
   void set_weights(const TensorMap& weights);
   /// Times the commands of all later steps, and keeps that many of the latest steps.
   void trace(int kept_steps);
+  /// Of the devices of `processes`, which are the job's or this one alone. Joint among those.
+  std::vector<Timeline> timelines(const Processes& processes);
   /// Sums the gradients over the replicas, unless that has been done.
   void reduce();
   void undo_reduction();
@@ -82,7 +88,7 @@ struct [[gnu::visibility("hidden")]] Trainer::Impl {
   Restored restored;
   std::int64_t steps = 0;
   std::uint64_t rows_drawn = 0;
-  std::map<std::string, std::int64_t> counters;  ///< num_batches_tracked, as last set.
+  std::map<std::string, std::int64_t> counters;  ///< num_batches_tracked, as last set; else 0.
   std::int64_t runs_since_set = 0;
 };
 

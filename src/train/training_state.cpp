@@ -88,6 +88,16 @@ void require_finite(const TensorMap& tensors, const std::string& kind, std::int6
   }
 }
 
+TensorMap whole_weights(Trainer& trainer) {
+  const runtime::Resources& resources = trainer.impl().resources;
+  TensorMap weights = runtime::collect_stages(
+      resources, resources.local().first_replica == 0 ? trainer.weights() : TensorMap());
+  if (resources.processes().rank() == 0) {
+    trainer.impl().add_counters(weights, true);
+  }
+  return weights;
+}
+
 TrainingState snapshot(Trainer& trainer) {
   Trainer::Impl& self = trainer.impl();
   self.require_training("save_checkpoint");
@@ -113,9 +123,7 @@ TrainingState snapshot(Trainer& trainer) {
   for (int moment = 0; moment < state_count(self.optimizer); ++moment) {
     state.moments.push_back(runtime::read_moment(self.resources, moment));
   }
-  if (self.resources.local().first_replica == 0) {
-    state.weights = trainer.weights();
-  }
+  state.weights = whole_weights(trainer);
   return state;
 }
 

@@ -25,6 +25,8 @@ struct TrainingState {
   std::vector<TensorMap> moments;  ///< As `moment_names`, each by the name of its parameter.
 };
 
+/// All the weights of replica 0 on rank 0, and none on the others. Joint if it spans processes.
+TensorMap whole_weights(Trainer& trainer);
 /// Joint. Only rank 0 gets the tensors.
 TrainingState snapshot(Trainer& trainer);
 /// Throws unless `restore` can take this state.

@@ -12,6 +12,7 @@
 #include "train/agreement.hpp"
 #include "train/checkpoint_file.hpp"
 #include "train/trainer_impl.hpp"
+#include "train/training_state.hpp"
 
 namespace millrace {
 namespace {
@@ -152,18 +153,22 @@ TensorMap without_prefix(TensorMap tensors, const Model& model, const WarningHan
 
 TensorMap Trainer::weights() {
   impl_->executor.synchronize();
-  TensorMap state = runtime::read_parameters(
-      impl_->resources, impl_->resources.local().first_replica, &planning::StageLayout::weights);
+  TensorMap state = runtime::read_parameters(impl_->resources, &planning::StageLayout::weights);
   state.merge(runtime::read_statistics(impl_->resources));
-  for (const nn::Node& node : impl_->program.network.nodes) {
-    if (node.layer && node.signature().counts_batches) {
+  impl_->add_counters(state, false);
+  return state;
+}
+
+void Trainer::Impl::add_counters(TensorMap& state, bool of_all_stages) {
+  for (const int index : program.graph.layers) {
+    const nn::Node& node = program.network.nodes[index];
+    if (node.signature().counts_batches && (of_all_stages || holds(index))) {
       const std::string name = nn::counter_name(node);
       state[name] = Tensor(DType::int64, {});
       state[name].values<std::int64_t>()[0] =
-          impl_->counters.at(name) + (node.takes_statistics() ? impl_->runs_since_set : 0);
+          counters[name] + (node.takes_statistics() ? runs_since_set : 0);
     }
   }
-  return state;
 }
 
 TensorMap Trainer::gradients() {
@@ -171,8 +176,7 @@ TensorMap Trainer::gradients() {
   const double scale = gradient_scale();
   impl_->executor.synchronize();
   runtime::gather_gradient_shares(impl_->resources);
-  TensorMap sums = runtime::read_parameters(
-      impl_->resources, impl_->resources.local().first_replica, &planning::StageLayout::gradients);
+  TensorMap sums = runtime::read_parameters(impl_->resources, &planning::StageLayout::gradients);
   for (const nn::Node& node : impl_->program.network.nodes) {
     for (std::size_t i = 0; i < node.groups.size(); ++i) {
       if (node.groups[i] == nn::kFrozen) {
@@ -235,10 +239,10 @@ void Trainer::load_weights(const std::string& path, const LoadOptions& options) 
 
 void Trainer::save_weights(const std::string& path,
                            const std::map<std::string, std::string>& metadata) {
+  const Safetensors file{training::whole_weights(*this), metadata};
   if (impl_->options.processes.rank() != 0) {
     return;
   }
-  const Safetensors file{weights(), metadata};
   training::require_finite(file.tensors, "", steps(), path);
   write_safetensors(path, file);
 }

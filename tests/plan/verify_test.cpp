@@ -1,4 +1,8 @@
 #include <algorithm>
+#include <deque>
+#include <map>
+#include <set>
+#include <utility>
 
 #include <millrace/error.hpp>
 
@@ -82,6 +86,108 @@ TEST(Verifier, RejectsRanksThatOrderCollectivesDifferently) {
   ASSERT_GT(parts.size(), 1);
   std::swap(*parts[0], *parts[1]);
   EXPECT_ERROR(verify(program), Error, "rank 1");
+}
+
+/// Three processes in each of two replicas.
+Program across_processes(int seed) {
+  const Model model = test::random_dag(seed);
+  const Schedule schedule = test::random_schedule(3, seed);
+  return plan(model, {.split_before = test::random_cuts(model, schedule.stages - 1, seed),
+                      .replicas = 2,
+                      .batch = 6 * schedule.micro_batches,
+                      .custom_schedule = schedule,
+                      .recompute = seed % 2 == 0,
+                      .bucket_bytes = 600,
+                      .processes_per_replica = 3})
+      .program();
+}
+
+/// Runs the commands of a segment as NCCL would at its worst, knowing nothing of their order across
+/// streams: a send meets whichever receive is at the head of its peer's stream. False if it hangs.
+bool ends_without_buffering(const Program& program, const std::vector<Command>& commands) {
+  std::map<int, std::deque<const Command*>> queues;
+  for (const Command& command : commands) {
+    queues[command.stream].push_back(&command);
+  }
+  std::set<int> recorded;
+  const auto at_head = [&](int device, CommandKind kind, int peer) {
+    const auto& queue = queues[stream_of(device, Lane::communication)];
+    return !queue.empty() && queue.front()->kind == kind && queue.front()->peer == peer;
+  };
+  std::size_t left = commands.size();
+  for (std::size_t before = 0; left != std::exchange(before, left);) {
+    for (auto& [stream, queue] : queues) {
+      if (queue.empty()) {
+        continue;
+      }
+      const Command& head = *queue.front();
+      std::vector<int> ending{stream};
+      bool ready =
+          head.kind != CommandKind::receive &&
+          (head.kind != CommandKind::wait || head.earlier_run || recorded.contains(head.event));
+      if (head.kind == CommandKind::send) {
+        ready = at_head(head.peer, CommandKind::receive, head.device());
+        ending.push_back(stream_of(head.peer, Lane::communication));
+      } else if (head.kind == CommandKind::collective) {
+        const int other = (head.device() + program.devices_per_replica()) % program.device_count();
+        ready = at_head(other, CommandKind::collective, kNone);
+        ending.push_back(stream_of(other, Lane::communication));
+      } else if (head.kind == CommandKind::record) {
+        recorded.insert(head.event);
+      }
+      for (std::size_t i = 0; ready && i < ending.size(); ++i, --left) {
+        queues[ending[i]].pop_front();
+      }
+    }
+  }
+  return left == 0;
+}
+
+TEST(Verifier, WhatItAcceptsEndsWithoutBuffering) {
+  for (int seed = 0; seed < 60; ++seed) {
+    const Program program = across_processes(seed);
+    for (const Segment& segment : program.segments) {
+      EXPECT_TRUE(ends_without_buffering(program, segment.commands)) << seed;
+    }
+  }
+}
+
+TEST(Verifier, RejectsASendThatChangesPlacesWithItsDevicesNextCommunication) {
+  int hanging = 0;
+  for (int seed = 0; seed < 4; ++seed) {
+    Program program = across_processes(seed);
+    std::map<int, Command*> latest;
+    for (Command& command : training_commands(program)) {
+      Command* const earlier =
+          command.meets() ? std::exchange(latest[command.stream], &command) : nullptr;
+      if (earlier != nullptr && earlier->kind == CommandKind::send) {
+        std::swap(*earlier, command);
+        // Two terms of one gradient look alike, and it is their ranges that give them away.
+        EXPECT_ERROR(verify(program), Error, "the verifier refused");
+        hanging += ends_without_buffering(program, training_commands(program)) ? 0 : 1;
+        std::swap(*earlier, command);
+      }
+    }
+  }
+  EXPECT_GT(hanging, 20);
+}
+
+TEST(Verifier, RejectsCopiesAndEventsBetweenProcesses) {
+  Program program = pipelined_replicas();
+  program.options.processes_per_replica = 3;
+  EXPECT_ERROR(verify(program), Error, "another replica or process");
+  for (Segment& segment : program.segments) {
+    std::erase_if(segment.commands, [](const Command& c) { return c.kind == CommandKind::wait; });
+  }
+  EXPECT_ERROR(verify(program), Error, "cannot reach");
+}
+
+TEST(Verifier, RejectsAMessageOffTheCommunicationStream) {
+  Program program = across_processes(1);
+  Command& send =
+      *first_command(program, [](const Command& c) { return c.kind == CommandKind::send; });
+  send.stream = stream_of(send.device(), Lane::send);
+  EXPECT_ERROR(verify(program), Error, "would deadlock");
 }
 
 TEST(Verifier, RejectsACopyIntoAnotherMicroBatchsSlot) {

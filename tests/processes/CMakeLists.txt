@@ -20,7 +20,7 @@ find_package(MPI QUIET REQUIRED COMPONENTS CXX)
 set(mpirun ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none
   --mca btl self,vader --mca oob_tcp_if_include lo)
 
-millrace_test_objects(ranks_suite SOURCES ranks_main.cpp ranks_test.cpp
+millrace_test_objects(ranks_suite SOURCES pipeline_test.cpp ranks_main.cpp ranks_test.cpp
   LINKS millrace_host MPI::MPI_CXX ${helpers})
 
 # ranks_test(name kind LINKS...): every rank runs the suite, on that kind of device.
@@ -30,7 +30,9 @@ function(ranks_test name kind)
   target_link_libraries(${name} PRIVATE ranks_suite ${ARGN})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   add_test(NAME ${name} COMMAND ${mpirun} -n 2 $<TARGET_FILE:${name}> --gtest_brief=1 ${kind})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+  add_test(NAME ${name}_of_four
+    COMMAND ${mpirun} -n 4 $<TARGET_FILE:${name}> --gtest_brief=1 --gtest_filter=Spanning.* ${kind})
+  set_tests_properties(${name} ${name}_of_four PROPERTIES TIMEOUT 300)
 endfunction()
 
 ranks_test(ranks_suite_cpu cpu millrace)

@@ -49,7 +49,8 @@ class Mpirun : public Program {
 
   /// Sends the signal to rank 1 in mid-training; with 0, never starts it. Shells stand between
   /// mpirun and the ranks, so that it is not mpirun that ends the others.
-  void expect_the_others_to_end(int ranks, int signal, const std::string& reason) const {
+  void expect_the_others_to_end(int ranks, int signal, const std::string& reason,
+                                const std::string& layout = "--replicas 1") const {
     write_file(folder / "rank.sh", R"(rank=$OMPI_COMM_WORLD_RANK
       if [ $rank != "$1" ]; then
         shift
@@ -59,7 +60,7 @@ class Mpirun : public Program {
       for tick in $(seq 600); do [ -e over ] || sleep 0.1; done)");
     Process job(mpirun("-n " + std::to_string(ranks) + " sh rank.sh " + (signal == 0 ? "1" : "-") +
                        " '" + program + "' train" + small_cnn +
-                       "--batch 6 --replicas 1 --steps 100000000 --timeout 3 --save weights"));
+                       "--batch 6 --steps 100000000 --timeout 3 --save weights " + layout));
     if (signal != 0) {
       EXPECT_THAT(await_file("err0", "step 1/"), HasSubstr("step 1/"));
       ::kill(std::stoi(await_file("pid1", "\n")), signal);
@@ -133,14 +134,73 @@ TEST_F(Mpirun, TrainsToTheWeightsOfOneProcess) {
   expect_the_weights_of_one_process("");
 }
 
-TEST_F(Mpirun, BenchesWithRankZerosPlanAndTracesItsDevices) {
+TEST_F(Mpirun, FourRanksWithOneDeviceEachAreTwoStagesOfTwoReplicas) {
+  const std::string job = "train" + small_cnn + "--batch 10 --steps 4 --stages 2 --threads 1 ";
+  const Json one = json_of(job + "--replicas 2 --save one");
+  const Finished four = Process(mpirun("-n 4 '" + program + "' " + job +
+                                       "--devices cpu:0 --save four --trace trace --json"))
+                            .finish();
+  ASSERT_EQ(four.status, 0) << four.err;
+  const Json result = Json::parse(four.out);
+  EXPECT_EQ(result["losses"], one["losses"]);
+  EXPECT_EQ(result["settings"]["replicas"], 2);
+  EXPECT_EQ(result["settings"]["processes_per_replica"], 2);
+  EXPECT_TRUE(read_file(folder / "one") == read_file(folder / "four"));
+  EXPECT_THAT(read_file(folder / "trace"),
+              testing::AllOf(HasSubstr("device 3 (rank 3, cpu:0"), HasSubstr("aligned to within")));
+
+  const Finished uneven = run_two("train" + small_cnn + "--stages 3 --devices cpu:0");
+  EXPECT_EQ(uneven.status, 2);
+  EXPECT_EQ(occurrences(uneven.err, "start a multiple of 3"), 1) << uneven.err;
+}
+
+TEST_F(Mpirun, EvaluatesAndPredictsAsOneProcessDoes) {
+  for (int i = 10; i < 23; ++i) {
+    write_file(folder / (i < 14 ? "photos/a/" : "photos/b/") + std::to_string(i) + ".png",
+               i == 15 ? "" : png_contents(noise_picture(8, 8, i)));
+  }
+  const std::string data = " --data photos --batch 4 --threads 1 --skip-unreadable ";
+  (void)json_of("train --model cnn --widths 4,4,8 --save w" + data);
+  for (const std::string command : {"eval", "predict"}) {
+    const std::string job = command + " --weights w" + data;
+    Json one = json_of(job + "--micro-batch-size 2");
+    for (const char* layout : {"--stages 2 --devices cpu:0 --micro-batch-size 2", ""}) {
+      const Finished two = run_two(job + layout + " --json");
+      ASSERT_EQ(two.status, 0) << two.err;
+      Json result = Json::parse(two.out);
+      EXPECT_EQ(result["settings"]["processes"], 2);
+      for (const char* key : {"loss", "correct", "total", "predictions", "failures"}) {
+        EXPECT_EQ(result[key], one[key]) << job << layout;
+      }
+    }
+  }
+}
+
+TEST_F(Mpirun, ABadRowOnTheFirstStageSavesNoStepThatItsLabelsWentInto) {
+  for (int i = 10; i < 50; ++i) {
+    write_file(folder / (i % 2 == 0 ? "photos/a/" : "photos/b/") + std::to_string(i) + ".png",
+               i == 24 ? "" : png_contents(noise_picture(4, 4, i)));
+  }
+  const std::string job =
+      "train --model mlp --data photos --batch 2 --no-shuffle --stages 2 --threads 1 --checkpoint ";
+  EXPECT_EQ(run_two(job + "two --devices cpu:0").status, 2);
+  EXPECT_EQ(Process(launch_of(job + "one")).finish().status, 2);
+  const TensorMap apart = read_safetensors(folder / "two").tensors;
+  for (const auto& [name, tensor] : read_safetensors(folder / "one").tensors) {
+    EXPECT_TRUE(std::ranges::equal(tensor.bytes(), apart.at(name).bytes())) << name;
+  }
+  EXPECT_EQ(json_of("train --resume two --skip-unreadable")["resumed_steps"], 3);
+}
+
+TEST_F(Mpirun, BenchesWithRankZerosPlanAndTracesAllDevices) {
   const Finished finished = run_two("bench" + small_cnn +
                                     "--stages 2 --micro-batches auto --schedule auto --steps 2 "
                                     "--report report.html --trace trace.json --json");
   ASSERT_EQ(finished.status, 0) << finished.err;
   const Json result = Json::parse(finished.out);
   EXPECT_GT(result["step_seconds"], 0);
-  EXPECT_EQ(result["breakdown"].size(), 2U);
+  EXPECT_EQ(result["breakdown"].size(), 4U);
+  EXPECT_GT(result["clock_error"], 0);
   EXPECT_EQ(result["device_bytes"].size(), 4U);
 }
 
@@ -221,6 +281,11 @@ TEST_F(Mpirun, AStoppedRankEndsTheOthers) {
   expect_the_others_to_end(3, SIGSTOP, "rank 1 has shown no sign of life for 3 s");
 }
 
+TEST_F(Mpirun, AStoppedStageIsNamed) {
+  expect_the_others_to_end(3, SIGSTOP, "rank 1 (stage 1 of replica 0) has shown no sign of life",
+                           "--stages 3 --devices cpu:0");
+}
+
 TEST_F(Mpirun, AMissingRankEndsTheOthers) {
   expect_the_others_to_end(2, 0, "not all ranks have started within 3 s");
 }
@@ -283,6 +348,30 @@ TEST_F(MpirunOnGpus, AFaultOrALostNetworkEndsTheJobAndIsNamed) {
   const Finished stalled = train_with(lost, lost, endless);
   EXPECT_EQ(stalled.status, 1);
   EXPECT_THAT(stalled.err, HasSubstr("has not ended 2 s after all 2 ranks entered it"));
+}
+
+TEST_F(MpirunOnGpus, ProcessesWithTooFewGpusShareAReplica) {
+  const std::string two = "SIMGPU_DEVICES=2 ";
+  const auto replicas_with = [&](const std::string& flags) {
+    const Finished finished =
+        train_with("SIMGPU_CARDS=0", "SIMGPU_CARDS=1", "--steps 2 --stages 2 " + flags);
+    EXPECT_EQ(finished.status, 0) << finished.err;
+    return Json::parse(finished.out).at("settings").at("replicas");
+  };
+  EXPECT_EQ(replicas_with(""), 1);
+  EXPECT_EQ(replicas_with("--devices cuda:0,cuda:0"), 2);
+
+  const std::string lost = two + "SIMGPU_FAIL_COLLECTIVE=9";
+  const Finished stalled = train_with(lost, lost, "--stages 2 --steps 100000000 --timeout 2");
+  EXPECT_EQ(stalled.status, 1);
+  EXPECT_THAT(stalled.err, testing::ContainsRegex("nccl(Send|Recv) has not ended 2 s after"));
+}
+
+TEST_F(Mpirun, AKilledStageEndsOneThatWaitsForItsMessage) {
+  program = MILLRACE_SIMGPU_PROGRAM;
+  setup = "export SIMGPU_DEVICES=2";
+  expect_the_others_to_end(2, SIGKILL, "rank 1 (stage 1 of replica 0) has shown no sign of life",
+                           "--stages 2");
 }
 
 TEST_F(Mpirun, AKilledRankEndsOneThatWaitsBehindNccl) {

@@ -29,11 +29,13 @@ Processes over_socket(int rank, int socket) {
 }
 
 /// Without batch norm, replicas compute what one device does.
-TensorMap weights_after(const Processes& processes, const std::string& gpu, bool sharded) {
-  const Model model = chain(3, 64);
-  const Plan planned = plan(
-      model, {.stages = 2, .replicas = processes.size(), .batch = 16, .shard_optimizer = sharded});
-  Trainer trainer(planned, open_devices(gpu + "," + gpu), Sgd{.lr = 0.1, .momentum = 0.9},
+TensorMap weights_after(const Processes& processes, const std::string& devices,
+                        PlanOptions options) {
+  const Model model = chain(4, 64);
+  options.stages = 2;
+  options.batch = 16;
+  const Plan planned = plan(model, options);
+  Trainer trainer(planned, open_devices(devices), Sgd{.lr = 0.1, .momentum = 0.9},
                   {.clip_grad_norm = 1, .processes = processes});
   const Shard shard = shard_of(planned, processes);
   for (int step = 0; step < 5; ++step) {
@@ -47,7 +49,9 @@ TensorMap weights_after(const Processes& processes, const std::string& gpu, bool
   return trainer.weights();
 }
 
-void check_rank(int rank, int socket) {
+using Check = std::function<void(const Processes&, const std::string& gpu)>;
+
+void check_rank(int rank, int socket, const Check& check) {
   std::vector<DeviceInfo> gpus = list_devices();
   std::erase_if(gpus,
                 [](const DeviceInfo& gpu) { return gpu.threads > 0 || !gpu.problem.empty(); });
@@ -60,32 +64,64 @@ void check_rank(int rank, int socket) {
     ::setenv("NCCL_SHM_DISABLE", "1", 1);
     ::setenv("NCCL_NET", "Socket", 1);
   }
-  const std::string gpu = gpus[rank % gpus.size()].name;
-  const Processes pair = over_socket(rank, socket);
-  const TensorMap alone = weights_after({}, gpu, false);
-  for (const bool sharded : {false, true}) {
-    EXPECT_TRUE(all_close(weights_after(pair, gpu, sharded), alone, 1e-5)) << "sharded " << sharded;
-  }
-  EXPECT_ERROR(weights_after(pair, "cpu:0", false), InvalidArgument, "through MPI");
+  check(over_socket(rank, socket), gpus[rank % gpus.size()].name);
 }
 
-// The only test here, because a process cannot fork once it has used CUDA.
-TEST(NcclPair, TrainsAsOneDeviceDoes) {
+/// Both ranks are children, because a process cannot fork once it has used CUDA.
+void in_two_processes(const Check& check) {
+  constexpr int kSkipped = 77;
   ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
   ::setenv("SIMGPU_PROCESSES", "2", 1);
   std::array<int, 2> sockets{};
   ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()), 0);
-  const pid_t child = ::fork();
-  ASSERT_GE(child, 0);
-  const int rank = child == 0 ? 1 : 0;
-  ::close(sockets[1 - rank]);
-  EXPECT_NO_THROW(check_rank(rank, sockets[rank]));
-  ::close(sockets[rank]);
-  if (child > 0) {
-    int status = -1;
-    ::waitpid(child, &status, 0);
-    EXPECT_EQ(status, 0) << "rank 1 failed";
+  std::array<pid_t, 2> children{};
+  std::fflush(stdout);
+  for (const int rank : {0, 1}) {
+    children[rank] = ::fork();
+    ASSERT_GE(children[rank], 0);
+    if (children[rank] == 0) {
+      ::close(sockets[1 - rank]);
+      EXPECT_NO_THROW(check_rank(rank, sockets[rank], check));
+      std::exit(testing::Test::HasFailure() ? 1 : testing::Test::IsSkipped() ? kSkipped : 0);
+    }
   }
+  std::ranges::for_each(sockets, ::close);
+  std::array<int, 2> statuses{};
+  for (const int rank : {0, 1}) {
+    ::waitpid(children[rank], &statuses[rank], 0);
+  }
+  if (WEXITSTATUS(statuses[0]) == kSkipped) {
+    GTEST_SKIP() << "this machine has no usable GPU";
+  }
+  EXPECT_EQ(statuses, (std::array{0, 0}));
+}
+
+TEST(NcclPair, ReplicasTrainAsOneDeviceDoes) {
+  in_two_processes([](const Processes& pair, const std::string& gpu) {
+    const std::string twice = gpu + "," + gpu;
+    const TensorMap alone = weights_after({}, twice, {});
+    for (const bool sharded : {false, true}) {
+      EXPECT_TRUE(all_close(weights_after(pair, twice, {.replicas = 2, .shard_optimizer = sharded}),
+                            alone, 1e-5))
+          << "sharded " << sharded;
+    }
+    EXPECT_ERROR(weights_after(pair, "cpu:0,cpu:0", {.replicas = 2}), InvalidArgument,
+                 "through MPI");
+  });
+}
+
+TEST(NcclPair, APipelineTrainsToTheBitsOfOneProcess) {
+  in_two_processes([](const Processes& pair, const std::string& gpu) {
+    for (const std::string& schedule : schedule_names()) {
+      PlanOptions options{.micro_batches = 4, .schedule = schedule};
+      TensorMap alone = weights_after({}, gpu + "," + gpu, options);
+      options.processes_per_replica = 2;
+      const TensorMap own = weights_after(pair, gpu, options);
+      std::erase_if(alone, [&](const auto& entry) { return !own.contains(entry.first); });
+      EXPECT_FALSE(own.empty());
+      EXPECT_TRUE(same_bits(own, alone)) << schedule;
+    }
+  });
 }
 
 }  // namespace

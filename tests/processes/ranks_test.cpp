@@ -20,29 +20,6 @@ namespace {
 
 using testing::HasSubstr;
 
-/// All the plan's devices for a process alone, else this rank's.
-Trainer trainer_in(const Processes& processes, const Plan& planned, TrainerOptions options = {},
-                   const Optimizer& optimizer = Adam{.lr = 0.01}, double timeout_seconds = 60) {
-  const int count = planned.device_count() / processes.size();
-  std::string list;
-  for (int index = 0; index < count; ++index) {
-    list += (index == 0 ? "" : ",") + device_kind() + ":" +
-            std::to_string(processes.rank() * count + index);
-  }
-  options.processes = processes;
-  return {planned, processes.open_devices(list, {.threads = 1, .timeout_seconds = timeout_seconds}),
-          optimizer, options};
-}
-
-Batch own_rows(const TensorMap& rows, const Plan& planned, const Processes& processes) {
-  const Shard shard = shard_of(planned, processes);
-  Batch batch;
-  for (const auto& [name, tensor] : rows) {
-    batch[name] = tensor.view().slice(shard.first, shard.rows);
-  }
-  return batch;
-}
-
 struct History {
   std::vector<double> figures;  ///< Losses, accuracies and norms.
   TensorMap gradients;

@@ -48,10 +48,16 @@ chmod +x enter
 job=(train --model cnn --widths "4,4,8" --image-size 8 --data synthetic --batch 16 --steps 5
   --stages 2 --threads 1)
 "$millrace" "${job[@]}" --devices cpu:0,cpu:1,cpu:2,cpu:3 --save one.safetensors
-# shellcheck disable=SC2016
-"$mpirun" --allow-run-as-root --bind-to none --host 192.0.2.1,192.0.2.2 -n 2 \
-  --mca plm_rsh_agent "$scratch/enter" --mca btl self,tcp --mca pml ob1 \
-  sh -c 'readlink /proc/self/ns/net >"net$OMPI_COMM_WORLD_RANK"; exec "$@"' sh \
-  "$millrace" "${job[@]}" --devices cpu:0,cpu:1 --save two.safetensors
-[[ $(<net0) != "$(<net1)" ]]
-cmp one.safetensors two.safetensors
+# Arguments: the ranks on each host, then more flags.
+expect_the_same_weights() {
+  rm -f net? two.safetensors
+  # shellcheck disable=SC2016
+  "$mpirun" --allow-run-as-root --bind-to none --host "192.0.2.1:$1,192.0.2.2:$1" -n $((2 * $1)) \
+    --mca plm_rsh_agent "$scratch/enter" --mca btl self,tcp --mca pml ob1 \
+    sh -c 'readlink /proc/self/ns/net >"net$OMPI_COMM_WORLD_RANK"; exec "$@"' sh \
+    "$millrace" "${job[@]}" "${@:2}" --save two.safetensors
+  [[ $(<net0) != "$(<"net$1")" ]]
+  cmp one.safetensors two.safetensors
+}
+expect_the_same_weights 1 --devices cpu:0,cpu:1
+expect_the_same_weights 2 --devices cpu:0 --neighbours replicas # The stages cross the network.

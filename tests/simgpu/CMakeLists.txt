@@ -21,7 +21,7 @@ add_library(simgpu_machine OBJECT
   machine/access.cpp machine/control.cpp machine/enqueue.cpp machine/machine.cpp machine/memory.cpp
   machine/profile.cpp machine/symbols.cpp machine/timeline.cpp kernel/grid.cpp kernel/launch.cpp
   api/allocation.cpp api/cublas.cpp api/cudnn_descriptors.cpp api/cudnn_execute.cpp api/devices.cpp
-  api/graphs.cpp api/nccl.cpp api/nccl_collectives.cpp api/nccl_post.cpp
+  api/graphs.cpp api/nccl.cpp api/nccl_collectives.cpp api/nccl_messages.cpp api/nccl_post.cpp
   api/nvtx.cpp api/streams.cpp api/vendor.cpp)
 millrace_defaults(simgpu_machine)
 target_include_directories(simgpu_machine PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -174,4 +174,41 @@ std::vector<std::string> random_cuts(const Model& model, int count, std::uint64_
   return names;
 }
 
+Schedule random_schedule(int devices, int seed) {
+  std::mt19937 random(seed);
+  const auto below = [&](std::size_t limit) { return static_cast<int>(random() % limit); };
+  Schedule schedule{.stages = devices + below(4), .micro_batches = 1 + below(5)};
+  schedule.devices.resize(devices);
+  std::vector<int> placement(schedule.stages);
+  for (int stage = 0; stage < schedule.stages; ++stage) {
+    placement[stage] = stage < devices ? stage : below(devices);
+  }
+  std::shuffle(placement.begin(), placement.end(), random);
+
+  std::vector<Action> ready(schedule.micro_batches);
+  for (int micro_batch = 0; micro_batch < schedule.micro_batches; ++micro_batch) {
+    ready[micro_batch].micro_batch = micro_batch;
+  }
+  while (!ready.empty()) {
+    std::swap(ready[below(ready.size())], ready.back());
+    const Action action = ready.back();
+    ready.pop_back();
+    schedule.devices[placement[action.stage]].push_back(action);
+    const auto allow = [&](int stage, ActionKind kind) {
+      ready.push_back({stage, kind, action.micro_batch});
+    };
+    const ActionKind back = below(2) == 0 ? ActionKind::backward : ActionKind::input_gradient;
+    if (action.kind == ActionKind::forward) {
+      const bool turns = action.stage + 1 == schedule.stages;
+      allow(action.stage + (turns ? 0 : 1), turns ? back : ActionKind::forward);
+    } else if (action.kind != ActionKind::weight_gradient && action.stage > 0) {
+      allow(action.stage - 1, back);
+    }
+    if (action.kind == ActionKind::input_gradient) {
+      allow(action.stage, ActionKind::weight_gradient);
+    }
+  }
+  return schedule;
+}
+
 }  // namespace millrace::test

@@ -3,6 +3,7 @@
 // Small models and batches for the tests of the planner and the runtime.
 
 #include <millrace/model.hpp>
+#include <millrace/schedule.hpp>
 
 namespace millrace::test {
 
@@ -27,5 +28,8 @@ namespace millrace::test {
 /// `count` distinct places to cut the model.
 [[nodiscard]] std::vector<std::string> random_cuts(const Model& model, int count,
                                                    std::uint64_t seed);
+
+/// Any placement, any order that the flow of data allows, and B or I and W at random.
+[[nodiscard]] Schedule random_schedule(int devices, int seed);
 
 }  // namespace millrace::test

@@ -1,7 +1,6 @@
 // Whatever the schedule, the weights are those of one device.
 
 #include <algorithm>
-#include <random>
 
 #include "train/schedules.hpp"
 
@@ -15,49 +14,10 @@ PlanOptions from_file(const std::string& name) {
           .custom_schedule = read_schedule(MILLRACE_TESTS_DIR "/plan/schedules/" + name)};
 }
 
-/// Any placement, any order that the flow of data allows, and B or I and W at random.
-Schedule random_schedule(int seed) {
-  std::mt19937 random(seed);
-  const auto below = [&](std::size_t limit) { return static_cast<int>(random() % limit); };
-  const int devices = 1 + seed % 3;
-  Schedule schedule{.stages = devices + below(4), .micro_batches = 1 + below(5)};
-  schedule.devices.resize(devices);
-  std::vector<int> placement(schedule.stages);
-  for (int stage = 0; stage < schedule.stages; ++stage) {
-    placement[stage] = stage < devices ? stage : below(devices);
-  }
-  std::shuffle(placement.begin(), placement.end(), random);
-
-  std::vector<Action> ready(schedule.micro_batches);
-  for (int micro_batch = 0; micro_batch < schedule.micro_batches; ++micro_batch) {
-    ready[micro_batch].micro_batch = micro_batch;
-  }
-  while (!ready.empty()) {
-    std::swap(ready[below(ready.size())], ready.back());
-    const Action action = ready.back();
-    ready.pop_back();
-    schedule.devices[placement[action.stage]].push_back(action);
-    const auto allow = [&](int stage, ActionKind kind) {
-      ready.push_back({stage, kind, action.micro_batch});
-    };
-    const ActionKind back = below(2) == 0 ? ActionKind::backward : ActionKind::input_gradient;
-    if (action.kind == ActionKind::forward) {
-      const bool turns = action.stage + 1 == schedule.stages;
-      allow(action.stage + (turns ? 0 : 1), turns ? back : ActionKind::forward);
-    } else if (action.kind != ActionKind::weight_gradient && action.stage > 0) {
-      allow(action.stage - 1, back);
-    }
-    if (action.kind == ActionKind::input_gradient) {
-      allow(action.stage, ActionKind::weight_gradient);
-    }
-  }
-  return schedule;
-}
-
 /// Batch norm's running statistics follow the order of the forward passes, so they are left out.
 void expect_unpipelined_parameters(int seed, int replicas) {
   const Model model = random_dag(seed);
-  const Schedule schedule = random_schedule(seed);
+  const Schedule schedule = random_schedule(1 + seed % 3, seed);
   Recipe run{{.replicas = replicas,
               .batch = 3 * replicas * schedule.micro_batches + 1,
               .micro_batches = schedule.micro_batches,

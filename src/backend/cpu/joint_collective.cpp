@@ -40,15 +40,33 @@ class JointCollective final : public core::Collective {
       buffers.push_back(part.data);
     }
     rendezvous(streams);
-    if (previous_) {
-      streams.front()->wait_for(previous_);  // It may have run on another stream.
-    }
-    streams.front()->enqueue([=, this] { carry_out(exchange, buffers, count); });
-    previous_ = streams.front()->mark();
+    in_turn(*streams.front(), [=, this] { carry_out(exchange, buffers, count); });
     rendezvous(streams);
   }
 
+  void pass(const End& end) override {
+    in_turn(dynamic_cast<Stream&>(*end.stream), [end, this] {
+      std::ranges::fill(to_, std::span<const std::byte>());
+      std::ranges::fill(from_, std::span<std::byte>());
+      if (end.sends) {
+        to_[end.peer / local_ranks_] = end.data;
+      } else {
+        from_[end.peer / local_ranks_] = end.data;
+      }
+      channel_->all_to_all(to_, from_);
+    });
+  }
+
  private:
+  /// The channel matches in order, so each task follows the one before, on whichever stream.
+  void in_turn(Stream& stream, std::function<void()> task) {
+    if (previous_) {
+      stream.wait_for(previous_);
+    }
+    stream.enqueue(std::move(task));
+    previous_ = stream.mark();
+  }
+
   /// Only the first of a process's buffers takes part in the exchange between processes.
   void carry_out(core::Exchange exchange, const std::vector<float*>& buffers, std::int64_t count) {
     const std::int64_t share = count / (std::int64_t{local_ranks_} * processes_);
@@ -130,7 +148,7 @@ std::unique_ptr<core::Collective> make_joint_collective(int local_ranks, core::P
   std::unique_ptr<core::Channel> channel = peers.open_channel();
   if (!channel) {
     support::fail(
-        "CPU devices in several processes sum their gradients through MPI; make the group from "
+        "CPU devices in several processes exchange their data through MPI; make the group from "
         "MPI, or use GPUs");
   }
   return std::make_unique<JointCollective>(local_ranks, peers.place(), std::move(channel));

@@ -1,6 +1,7 @@
 #include "backend/cuda/collective.hpp"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <exception>
 #include <list>
@@ -77,16 +78,23 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
 
   void run(core::Exchange exchange, std::span<const Part> parts, std::int64_t count) override {
     core::check_exchange(exchange, parts.size(), count, static_cast<int>(devices_.size()), ranks_);
-    Call call{function_of(exchange), take_events(), take_events()};
-    for (std::size_t rank = 0; rank < parts.size(); ++rank) {
-      const CudaDevice::LastCollective& last = devices_[rank]->last_collective();
-      if (last.stream != nullptr && last.stream != parts[rank].stream->native_handle()) {
-        parts[rank].stream->wait(*last.event);
-      }
-      parts[rank].stream->record(*call.entered[rank]);
-    }
-    make(std::move(call), parts,
-         [&](std::size_t rank) { return enqueue(exchange, rank, parts[rank], count); });
+    launch({.name = function_of(exchange)}, parts,
+           [&](std::size_t rank) { return enqueue(exchange, rank, parts[rank], count); });
+  }
+
+  void pass(const End& end) override {
+    const auto own = static_cast<std::size_t>(end.own);
+    launch({.name = end.sends ? "ncclSend" : "ncclRecv", .first = own, .ranks = 2},
+           std::array{Part{end.stream}}, [&](std::size_t rank) {
+             if (rank != own) {
+               return ncclSuccess;
+             }
+             cudaStream_t stream = handle_of(*end.stream);
+             return end.sends ? ncclSend(end.data.data(), end.data.size(), ncclUint8, end.peer,
+                                         communicators_[rank], stream)
+                              : ncclRecv(end.data.data(), end.data.size(), ncclUint8, end.peer,
+                                         communicators_[rank], stream);
+           });
   }
 
  private:
@@ -98,11 +106,30 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
     const char* name = "";
     Events entered;
     Events ended;
+    std::size_t first = 0;  ///< The ranks of this process that take part.
+    std::size_t count = 0;
+    int ranks = 0;            ///< In all processes, if not all take part.
     double patience = 1;      ///< How many timeouts the call may take.
     std::int64_t number = 0;  ///< See core::Arrivals.
     bool issued = false;
     double stalled_seconds = 0;
   };
+
+  /// Puts a call on the streams of `parts`, which are those of this process's ranks from its first.
+  template <typename Function>
+  void launch(Call call, std::span<const Part> parts, Function function) {
+    call.entered = take_events();
+    call.ended = take_events();
+    call.count = parts.size();
+    for (std::size_t part = 0; part < parts.size(); ++part) {
+      const CudaDevice::LastCollective& last = devices_[call.first + part]->last_collective();
+      if (last.stream != nullptr && last.stream != parts[part].stream->native_handle()) {
+        parts[part].stream->wait(*last.event);
+      }
+      parts[part].stream->record(*call.entered[call.first + part]);
+    }
+    make(std::move(call), parts, function);
+  }
 
   ncclResult_t enqueue(core::Exchange exchange, std::size_t rank, const Part& part,
                        std::size_t count) const {
@@ -149,11 +176,11 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
       }
       // Only now has the work reached the streams. A full stream blocks, so the lock is released.
       lock.unlock();
-      for (std::size_t rank = 0; rank < parts.size(); ++rank) {
-        CudaDevice::LastCollective& last = devices_[rank]->last_collective();
-        parts[rank].stream->record(*call.ended[rank]);
-        parts[rank].stream->record(*last.event);
-        last.stream = parts[rank].stream->native_handle();
+      for (std::size_t part = 0; part < parts.size(); ++part) {
+        CudaDevice::LastCollective& last = devices_[call.first + part]->last_collective();
+        parts[part].stream->record(*call.ended[call.first + part]);
+        parts[part].stream->record(*last.event);
+        last.stream = parts[part].stream->native_handle();
       }
       lock.lock();
       call.issued = true;
@@ -205,9 +232,10 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
     if (peers_ != nullptr) {
       peers_->require_alive();
     }
-    const auto all_finished = [](const Events& events) {
-      return std::all_of(events.begin(), events.end(),
-                         [](const auto& event) { return event->finished(); });
+    const auto all_finished = [&](const Events& events) {
+      return std::ranges::all_of(
+          std::span(events).subspan(calls_.front().first, calls_.front().count),
+          [](const auto& event) { return event->finished(); });
     };
     for (; !calls_.empty() && all_finished(calls_.front().entered); calls_.pop_front()) {
       Call& call = calls_.front();
@@ -233,7 +261,7 @@ class NcclCollective final : public core::Collective, private Watchdog::Subject 
           "{}: {} has not ended {} s after all {} ranks entered it, so NCCL's network or a link "
           "between the GPUs has failed; set NCCL_DEBUG=INFO to see which it uses, or raise the "
           "timeout",
-          devices_.front()->info().name, call.name, limit, ranks_);
+          devices_.front()->info().name, call.name, limit, call.ranks > 0 ? call.ranks : ranks_);
     }
   }
 

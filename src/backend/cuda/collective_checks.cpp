@@ -31,12 +31,12 @@ std::vector<std::string> keys_of_ranks(const std::vector<CudaDevice*>& devices, 
   return support::words_of(all);
 }
 
-/// "replicas 0 and 2", for the first two with one key; empty if all differ.
+/// "0 and 2", for the first two with one key; empty if all differ.
 std::string first_twins(const std::vector<std::string>& keys) {
   std::map<std::string, std::size_t> ranks;
   for (std::size_t rank = 0; rank < keys.size(); ++rank) {
     if (const auto [first, is_new] = ranks.emplace(keys[rank], rank); !is_new) {
-      return fmt::format("replicas {} and {}", first->second, rank);
+      return fmt::format("{} and {}", first->second, rank);
     }
   }
   return {};
@@ -59,9 +59,9 @@ void require_distinct_gpus(const std::vector<CudaDevice*>& devices, core::Peers*
       devices, peers, [&](const Gpu& gpu) { return digest(host_id) + gpu.info.uuid; }));
   if (!twins.empty()) {
     support::fail(
-        "{} have a stage on the same GPU (this process has it on {}), which NCCL forbids; give "
-        "each "
-        "replica GPUs of its own, or use the repeated entries as stages",
+        "NCCL's ranks {} are on the same GPU (this process has one on {}), which it forbids; give "
+        "each replica and each process GPUs of its own. Only stages of a replica that lies in one "
+        "process can share a GPU",
         twins, devices.front()->info().name);
   }
   const std::string host = digest(host_id + (peers != nullptr ? peers->locality.host_name : ""));
@@ -71,8 +71,8 @@ void require_distinct_gpus(const std::vector<CudaDevice*>& devices, core::Peers*
   tolerate(ncclGetVersion(&version));
   if (!twins.empty() && version < kFirstNcclWithMig) {
     support::fail(
-        "{} are on MIG slices of one card, which NCCL cannot join before version 2.31; use the "
-        "slices as stages or for an ensemble, or put the replicas on different cards",
+        "NCCL's ranks {} are on MIG slices of one card, which it cannot join before version 2.31; "
+        "use the slices as stages of one process or for an ensemble, or use different cards",
         twins);
   }
 }

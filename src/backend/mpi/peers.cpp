@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <limits>
 #include <system_error>
 #include <thread>
@@ -22,6 +23,15 @@ int message_size(std::size_t bytes) {
   return static_cast<int>(bytes);
 }
 
+/// Calls `start` for each piece of a buffer that fits one message.
+template <typename Byte, typename Start>
+void for_each_piece(std::span<Byte> bytes, Start start) {
+  constexpr std::size_t kPiece = 1 << 30;
+  for (std::size_t done = 0; done < bytes.size(); done += kPiece) {
+    start(&bytes[done], static_cast<int>(std::min(kPiece, bytes.size() - done)));
+  }
+}
+
 class MpiChannel final : public core::Channel {
  public:
   MpiChannel(Poller& poller, int number) : poller_(poller), number_(number) {}
@@ -38,16 +48,16 @@ class MpiChannel final : public core::Channel {
       for (int distance = 1; distance < size; ++distance) {
         const int source = (own + size - distance) % size;
         const int target = (own + distance) % size;
-        if (!from[source].empty()) {
-          check(MPI_Irecv(from[source].data(), message_size(from[source].size()), MPI_BYTE, source,
-                          tag, session.work, &requests.emplace_back()),
-                "MPI_Irecv");
-        }
-        if (!to[target].empty()) {
-          check(MPI_Isend(to[target].data(), message_size(to[target].size()), MPI_BYTE, target, tag,
-                          session.work, &requests.emplace_back()),
-                "MPI_Isend");
-        }
+        for_each_piece(from[source], [&](std::byte* data, int bytes) {
+          check(
+              MPI_Irecv(data, bytes, MPI_BYTE, source, tag, session.work, &requests.emplace_back()),
+              "MPI_Irecv");
+        });
+        for_each_piece(to[target], [&](const std::byte* data, int bytes) {
+          check(
+              MPI_Isend(data, bytes, MPI_BYTE, target, tag, session.work, &requests.emplace_back()),
+              "MPI_Isend");
+        });
       }
       return requests;
     });
@@ -66,7 +76,7 @@ class MpiPeers final : public core::Peers {
         thread_([poller = poller_, communicator] { poller->serve(communicator); }) {}
 
   ~MpiPeers() override {
-    poller_->close_channel(kHostChannel);
+    host_channel_.reset();
     if (poller_->stop()) {
       thread_.join();
     } else {
@@ -94,7 +104,11 @@ class MpiPeers final : public core::Peers {
     return std::make_unique<MpiChannel>(*poller_, ++channels_);
   }
 
+  core::Channel* host_channel() override { return host_channel_.get(); }
+
   void require_alive() override { poller_->require_alive(); }
+
+  void set_roles(const std::vector<std::string>& roles) override { poller_->set_roles(roles); }
 
   void abandon(const std::string& reason, int status) override {
     poller_->abandon({fmt::format("rank {} failed: {}", place_.index, reason), status});
@@ -102,6 +116,7 @@ class MpiPeers final : public core::Peers {
 
  private:
   std::shared_ptr<Poller> poller_;
+  std::unique_ptr<MpiChannel> host_channel_ = std::make_unique<MpiChannel>(*poller_, kHostChannel);
   std::thread thread_;
   core::Place place_;
   int channels_ = kHostChannel;

@@ -117,6 +117,9 @@ std::optional<ProcessFailure> Poller::work() {
     for (const int channel : std::exchange(closed_, {})) {
       watch.close_channel(channel, announced_[channel]);
     }
+    if (!new_roles_.empty()) {
+      watch.set_roles(std::exchange(new_roles_, {}));
+    }
     lock.unlock();
 
     if (abandoned) {
@@ -208,6 +211,11 @@ void Poller::announce(int channel) {
 void Poller::close_channel(int channel) {
   const std::lock_guard lock(mutex_);
   closed_.push_back(channel);
+}
+
+void Poller::set_roles(std::vector<std::string> roles) {
+  const std::lock_guard lock(mutex_);
+  new_roles_ = std::move(roles);
 }
 
 void Poller::abandon(ProcessFailure failure) {

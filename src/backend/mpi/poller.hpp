@@ -34,6 +34,7 @@ class Poller {
   void require_alive();
   void announce(int channel);
   void close_channel(int channel);
+  void set_roles(std::vector<std::string> roles);
   /// Fails the job, and waits until the other processes have been told.
   void abandon(ProcessFailure failure);
 
@@ -69,6 +70,7 @@ class Poller {
   std::list<Operation> waiting_;
   Announced announced_;
   std::vector<int> closed_;
+  std::vector<std::string> new_roles_;
   bool leaving_ = false;
   std::optional<ProcessFailure> abandoned_;
   bool failing_ = false;

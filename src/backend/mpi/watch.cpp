@@ -21,8 +21,14 @@ Watch::Watch(const Session& session, double timeout_seconds, core::Arrivals& arr
       place_(session.place),
       next_((place_.index + 1) % place_.count),
       previous_((place_.index + place_.count - 1) % place_.count),
+      previous_name_(fmt::format("rank {}", previous_)),
       timeout_(timeout_seconds),
       arrivals_(arrivals) {}
+
+void Watch::set_roles(const std::vector<std::string>& roles) {
+  const std::string& role = roles.at(previous_);
+  previous_name_ = fmt::format("rank {}{}", previous_, role.empty() ? "" : " (" + role + ")");
+}
 
 Clock::duration Watch::interval() const {
   return std::chrono::duration_cast<Clock::duration>(
@@ -81,9 +87,9 @@ std::string Watch::diagnose(const Announced& announced, double elapsed) {
   silent_seconds_ += heard_farewell_ ? 0 : elapsed;
   if (silent_seconds_ >= timeout_) {
     return fmt::format(
-        "rank {} has shown no sign of life for {} s: it died, was stopped or is cut off; look at "
+        "{} has shown no sign of life for {} s: it died, was stopped or is cut off; look at "
         "its host and its log, or raise the timeout",
-        previous_, timeout_);
+        previous_name_, timeout_);
   }
   // Unless all ranks announce as much, one has announced more than the rank before it. That rank
   // gets the length of the timeout to give a better reason itself.
@@ -95,9 +101,9 @@ std::string Watch::diagnose(const Announced& announced, double elapsed) {
   deserted_seconds_ += deserted ? elapsed : 0;
   if (deserted_seconds_ >= timeout_) {
     return fmt::format(
-        "rank {} has stopped working while rank {} still needs it; run the same steps and joint "
+        "{} has stopped working while rank {} still needs it; run the same steps and joint "
         "calls in every process",
-        previous_, place_.index);
+        previous_name_, place_.index);
   }
   return {};
 }

@@ -29,6 +29,8 @@ class Watch {
   [[nodiscard]] std::optional<ProcessFailure> patrol(const Announced& announced);
   /// Tells the next rank that this one will announce no more on the channel.
   void close_channel(int channel, std::int64_t announced);
+  /// See core::Peers.
+  void set_roles(const std::vector<std::string>& roles);
   /// Waits briefly for the messages to leave, since the process may end next.
   void raise_alarm(const ProcessFailure& failure);
   /// Starts, or goes on with, leaving the ring. True once all ranks have come this far.
@@ -59,6 +61,7 @@ class Watch {
   core::Place place_;
   int next_;
   int previous_;
+  std::string previous_name_;  ///< "rank 1", with its role if it has one.
   double timeout_;
   std::list<Outgoing> outgoing_;
   Announced closed_before_;  ///< The channels that the rank before has closed.

@@ -66,7 +66,7 @@ Command bench_command(Request& request) {
           {"millrace bench --model resnet18 --image-size 64 --stages 2 --report report.html",
            "millrace bench --model mlp --widths 1000,1000,1000 --replicas 2 --batch 256 --json"},
           run_bench,
-          /*spans_processes=*/true};
+          Joins::always};
 }
 
 }  // namespace millrace::cli

@@ -100,6 +100,12 @@ Report run_plan(const Request& request, Console& console) {
   Report report = job_report(job);
   report.text = job_text(job) + "\n\n" + plan_text(job.plan);
   report.objects.push_back(to_json(job.plan));
+  if (job.tuning && job.tuning->other_neighbours) {
+    const Candidate& other = *job.tuning->other_neighbours;
+    const bool wins = other.step_seconds < job.tuning->best.timeline.step_seconds;
+    report.json["should_cross_network"] =
+        (other.options.neighbours == Neighbours::replicas) == wins ? "stages" : "replicas";
+  }
   if (request.output.list_cuts) {
     const std::vector<std::string> cuts = cut_points(job.classifier.model);
     report.json["cut_points"] = cuts;
@@ -128,7 +134,9 @@ std::vector<Flag> machine_flags(Request& request) {
          request.profile.network = support::parse_link(text);
        }},
       count_flag("--devices-per-host", request.profile.devices_per_host,
-                 "With --network (default 8)")};
+                 "With --network (default 8)"),
+      count_flag("--processes-per-replica", request.plan.processes_per_replica,
+                 "Plan for replicas that span so many (default: 1, or as the hosts require)")};
 }
 
 }  // namespace

@@ -13,8 +13,9 @@ Report run_predict(const Request& typed, Console& console) {
   request.classifier.unlabelled = true;
   Job job = prepare_job(request, Task::evaluate, console);
   Trainers trainers(job, console);
-  const Predictions found = classify(trainers.members(), job.classifier,
-                                     {job.request.loader, interruptible_progress(console)});
+  const Predictions found =
+      classify(trainers.members(), job.classifier,
+               {job.request.loader, interruptible_progress(console), /*joint=*/true});
   Report report = job_report(job);
   std::vector<std::vector<std::string>> table{{"file", "class", "probability"}};
   for (const ImageClass& image : found.images) {
@@ -58,12 +59,14 @@ Command predict_command(Request& request) {
                     text_flag("--data", "PATH", request.classifier.data,
                               "An image, or a folder with images at any depth"));
   const Flag csv = text_flag("--csv", "FILE", request.output.csv, "Write a line for each image");
-  return {"predict",
-          "Print the likeliest class of each image, and its probability",
-          {for_prediction(model_flags(request)), data, pipeline_flags(request),
-           ensemble_flags(request), device_flags(request), output_flags(request, {csv})},
-          {"millrace predict --weights tuned.safetensors --data photos --csv classes.csv"},
-          run_predict};
+  return {
+      "predict",
+      "Print the likeliest class of each image, and its probability",
+      {for_prediction(model_flags(request)), data, pipeline_flags(request), ensemble_flags(request),
+       device_flags(request), process_flags(request), output_flags(request, {csv})},
+      {"millrace predict --weights tuned.safetensors --data photos --csv classes.csv"},
+      run_predict,
+      Joins::if_ranked};
 }
 
 }  // namespace millrace::cli

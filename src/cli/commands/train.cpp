@@ -65,8 +65,9 @@ Report training_report(const Job& job, const TrainingResult& result) {
 Report run_train(const Request& request, Console& console) {
   catch_stop_requests();
   Job job = prepare_job(request, Task::train, console);
-  const bool traces = !request.output.trace.empty() || !request.output.report.empty();
-  job.request.trainer.traced_steps = traces ? request.output.trace_steps : 0;
+  const bool draws = !request.output.trace.empty() || !request.output.report.empty();
+  job.request.trainer.traced_steps = std::stoi(
+      request.processes().all_gather(std::to_string(draws ? request.output.trace_steps : 0))[0]);
   Trainers trainers(job, console);
   for (const std::string& reason : job.tuning ? job.tuning->reasons : std::vector<std::string>()) {
     console.line(reason);
@@ -101,8 +102,8 @@ Report run_train(const Request& request, Console& console) {
             "interrupted after step {}{}", result.steps,
             saves ? "" : "; nothing was saved, because there is neither --checkpoint nor --save"));
   }
-  if (traces) {
-    const std::vector<Timeline> latest = slowest_timelines(trainers.members());
+  if (job.request.trainer.traced_steps > 0) {
+    const std::vector<Timeline> latest = job_timelines(trainers.members());
     write_pictures(request, study_of(job, latest), latest, console);
   }
   if (result.scores && (options.eval_every > 0 || !options.save_best.empty())) {
@@ -154,7 +155,7 @@ Command train_command(Request& request) {
            "millrace train --model cnn --data synthetic --epochs 5 --checkpoint run.ckpt --resume "
            "run.ckpt"},
           run_train,
-          /*spans_processes=*/true,
+          Joins::always,
           with_resumed_settings};
 }
 

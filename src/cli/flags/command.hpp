@@ -26,13 +26,22 @@ struct FlagGroup {
   std::vector<Flag> flags;
 };
 
+/// Whether a command's processes work together under a launcher. If not, rank 0 runs it alone.
+enum class Joins : std::uint8_t {
+  never,
+  /// Only for one model, and if an MPI launcher gave the process a rank. So it also runs in a shell
+  /// that has merely inherited Slurm's variables.
+  if_ranked,
+  always,
+};
+
 struct Command {
   std::string name;
   std::string summary;
   std::vector<FlagGroup> groups;
   std::vector<std::string> examples;
   Report (*run)(const Request& request, Console& console);
-  bool spans_processes = false;  ///< Otherwise a launcher's rank 0 runs it alone.
+  Joins joins = Joins::never;
   /// Fills in what the flags leave to a file, before the outputs are checked. May be null.
   Request (*complete)(const Request& typed, Console& console) = nullptr;
 };

@@ -72,8 +72,8 @@ ParameterGroup scaled_group(const std::string& text) {
 
 /// A choice between two names, of which the first is the default.
 Flag either_flag(const char* name, const std::vector<std::string>& choices,
-                 std::function<void(bool second)> store) {
-  return {name, "NAME", fmt::format("{} (default {})", joined(choices), choices[0]),
+                 std::function<void(bool second)> store, const char* lead = "") {
+  return {name, "NAME", fmt::format("{}{} (default {})", lead, joined(choices), choices[0]),
           [choices, store = std::move(store)](const std::string& text) {
             store(parse_choice(text, choices) == 1);
           }};
@@ -259,6 +259,12 @@ FlagGroup pipeline_flags(Request& request) {
        {"--split-before", "LAYER,...", "Cut by name, such as layer3 or layer2.1.conv2", add_cuts},
        count_flag("--replicas", request.placement.replicas,
                   "Copies of the model (default: the devices that the cut leaves)"),
+       either_flag(
+           "--neighbours", {"stages", "replicas"},
+           [&request](bool replicas) {
+             request.plan.neighbours = replicas ? Neighbours::replicas : Neighbours::stages;
+           },
+           "On consecutive ranks, if a replica spans processes: "),
        count_flag("--batch", request.plan.batch, "Rows in a step, over all replicas (default 32)"),
        {"--micro-batches", "N|auto", "Per replica (default: up to 4 for each stage)",
         store_micro_batches},

@@ -78,8 +78,10 @@ std::set<std::string> displaced_flags(const Request& typed, const StoredRun& sto
   if (changes("--devices")) {
     const int width = stored.earlier.stages;
     const auto devices = static_cast<int>(support::split_list(typed.placement.devices).size());
-    recut = recut || devices % width != 0 ||
-            (typed.placement.replicas > 0 && typed.placement.replicas * width != devices);
+    const bool spans = width % devices == 0 && devices * typed.processes().size() % width == 0;
+    recut = recut || (devices % width != 0 && !spans) ||
+            (devices >= width && typed.placement.replicas > 0 &&
+             typed.placement.replicas * width != devices);
   }
   if (recut) {
     displaced.insert({"--stages", "--split-before"});

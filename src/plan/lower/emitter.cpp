@@ -82,19 +82,34 @@ Command& Emitter::append(CommandKind kind, int device, Lane lane, int stage) {
   return command;
 }
 
-Command& Emitter::copy(int device, Lane lane, Payload payload, const Range& from, const Range& to) {
-  Command& command = append(CommandKind::copy, device, lane, kNone);
-  command.payload = payload;
-  command.reads = {from};
-  command.writes = {to};
-  return command;
+std::span<Command> Emitter::copy(int device, Lane lane, Payload payload, const Range& from,
+                                 const Range& to) {
+  std::vector<Command>& commands = segment_.commands;
+  if (from.device == kHost || to.device == kHost || !program_.apart(from.device, to.device)) {
+    commands.push_back({CommandKind::copy, stream_of(device, lane), {from}, {to}});
+    commands.back().payload = payload;
+    return std::span(commands).last(1);
+  }
+  commands.push_back({.kind = CommandKind::send,
+                      .stream = stream_of(from.device, Lane::communication),
+                      .reads = {from},
+                      .payload = payload,
+                      .peer = to.device});
+  commands.push_back({.kind = CommandKind::receive,
+                      .stream = stream_of(to.device, Lane::communication),
+                      .writes = {to},
+                      .payload = payload,
+                      .peer = from.device});
+  return std::span(commands).last(2);
 }
 
 void Emitter::copy(const Visit& visit, Lane lane, Payload payload, int node, const Range& from,
                    const Range& to) {
-  Command& command = copy(program_.device_of(visit.replica, visit.stage), lane, payload, from, to);
-  command.node = node;
-  locate(command, visit);
+  for (Command& command :
+       copy(program_.device_of(visit.replica, visit.stage), lane, payload, from, to)) {
+    command.node = node;
+    locate(command, visit);
+  }
 }
 
 void Emitter::compute(const Visit& visit, Phase phase, int first, int end) {

@@ -47,7 +47,9 @@ class Emitter {
   // Single commands and ranges, from which those above and the optimizer's segments are built.
   void collective(int stage, Payload payload, int node, std::int64_t offset, std::int64_t bytes);
   Command& append(CommandKind kind, int device, Lane lane, int stage);
-  Command& copy(int device, Lane lane, Payload payload, const Range& from, const Range& to);
+  /// A copy on that device's lane or, between processes, a message. Returns its commands.
+  std::span<Command> copy(int device, Lane lane, Payload payload, const Range& from,
+                          const Range& to);
   Range host_block(std::int64_t bytes);
   [[nodiscard]] Range workspace(int device) const;
 

@@ -100,10 +100,9 @@ class EventPlanner {
       std::vector<Command>& commands = program_.segments[segment].commands;
       std::vector<Command> result;
       result.reserve(3 * commands.size());
-      // The parts of a collective stay adjacent: all their waits first, and their records last.
+      // Parts that run as one stay adjacent: all their waits first, and their records last.
       for (std::size_t first = 0, end = 0; first < commands.size(); first = end) {
-        end = first +
-              (commands[first].kind == CommandKind::collective ? program_.options.replicas : 1);
+        end = first + program_.parts_of(commands[first]);
         for (std::size_t i = first; i < end; ++i) {
           for (const Dependency& on : waits_[segment][i]) {
             result.push_back({.kind = CommandKind::wait,

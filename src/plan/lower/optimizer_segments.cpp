@@ -54,10 +54,11 @@ void gather_squares(const Program& program, Emitter& emitter, int replica, int s
     }
   }
   if (device != root && layout.slice_count > 0) {
-    emitter
-        .copy(device, Lane::send, Payload::squares, squares_on(device, 0, layout.slice_count),
-              squares_on(root, 0, layout.slice_count))
-        .stage = stage;
+    for (Command& command : emitter.copy(device, Lane::send, Payload::squares,
+                                         squares_on(device, 0, layout.slice_count),
+                                         squares_on(root, 0, layout.slice_count))) {
+      command.stage = stage;
+    }
   }
 }
 

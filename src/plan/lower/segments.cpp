@@ -9,11 +9,12 @@
 
 #include "plan/lower/emitter.hpp"
 #include "plan/lower/lowering.hpp"
+#include "plan/lower/turns.hpp"
 
 namespace millrace::planning {
 namespace {
 
-/// Hands out the numbers of a stage's slots, or of its holds, in turn.
+/// Hands out the numbers of a stage's holds in turn.
 class Pool {
  public:
   explicit Pool(int size) : free_(size) { std::iota(free_.begin(), free_.end(), 0); }
@@ -39,12 +40,12 @@ class ReplicaWalk {
   ReplicaWalk(const Program& program, int replica, bool reduces)
       : program_(program),
         replica_(replica),
-        order_(issue_order(program.schedules[replica])),
+        slots_(assign_slots(program, program.schedules[replica])),
+        order_(order_turns(program, program.schedules[replica], slots_)),
         reduces_(reduces),
-        slot_pairs_(program.stages.size(), std::vector<SlotPair>(program.rows[replica].size())),
+        held_(program.stages.size(), std::vector<int>(program.rows[replica].size())),
         unfinished_(program.stages.size(), program.rows[replica].size()) {
     for (const StageLayout& stage : program.stages) {
-      slots_.emplace_back(stage.slots);
       holds_.emplace_back(stage.holds);
     }
   }
@@ -56,7 +57,7 @@ class ReplicaWalk {
   /// them whenever the two streams share a hardware queue.
   void advance(Emitter& emitter, Arrivals& arrivals) {
     if (pieces_.empty()) {
-      start(order_[next_++]);
+      start(emitter, order_[next_++]);
     }
     for (bool meets = false; !meets && !pieces_.empty(); pieces_.pop_front()) {
       const Piece& piece = pieces_.front();
@@ -83,29 +84,41 @@ class ReplicaWalk {
     bool closes = false;  ///< and its copies out after it.
   };
 
-  void start(const Action& action) {
-    assign_slots(action);
-    visit_ = {replica_, action.stage, action.micro_batch,
+  void start(Emitter& emitter, const Turn& turn) {
+    const Action& action = turn.action;
+    if (turn.message == nullptr && !turn.buckets) {
+      assign_hold(action);
+    }
+    visit_ = {replica_,
+              action.stage,
+              action.micro_batch,
               program_.rows[replica_][action.micro_batch],
-              slot_pairs_[action.stage][action.micro_batch]};
+              {slots_[action.stage][action.micro_batch], held_[action.stage][action.micro_batch]}};
+    if (turn.message != nullptr) {
+      transfer(emitter, *turn.message);
+      return;
+    }
     if (action.kind == ActionKind::forward) {
       divide(Phase::forward, {});
       return;
     }
     std::span<const Bucket> buckets;
-    if (reduces_ && unfinished_[action.stage] == 0) {
+    if (reduces_ && unfinished_[action.stage] == 0 &&
+        turn.buckets == reduces_late(program_, action)) {
       buckets = program_.stages[action.stage].buckets;
     }
     const bool has_weights_phase = program_.training[action.stage].last_phase() == Phase::weights;
+    if (turn.buckets || (action.kind == ActionKind::weight_gradient && !has_weights_phase)) {
+      for (const Bucket& bucket : buckets) {  // An earlier turn has completed them.
+        pieces_.push_back({.phase = Phase::weights, .bucket = &bucket});
+      }
+      return;
+    }
     if (action.kind != ActionKind::weight_gradient) {
       divide(Phase::backward, has_weights_phase ? std::span<const Bucket>() : buckets);
     }
     if (action.kind != ActionKind::input_gradient && has_weights_phase) {
       divide(Phase::weights, buckets);
-    } else if (action.kind == ActionKind::weight_gradient) {
-      for (const Bucket& bucket : buckets) {  // The backward phase has completed them already.
-        pieces_.push_back({.phase = Phase::weights, .bucket = &bucket});
-      }
     }
   }
 
@@ -132,55 +145,60 @@ class ReplicaWalk {
     pieces_.back().closes = true;
   }
 
-  /// Takes and releases the action's slot and hold.
-  void assign_slots(const Action& action) {
-    SlotPair& slot_pair = slot_pairs_[action.stage][action.micro_batch];
+  /// Takes and releases the action's hold.
+  void assign_hold(const Action& action) {
+    int& hold = held_[action.stage][action.micro_batch];
     // Empty holds are not handed out, because each would get graphs of its own.
     const bool has_holds = program_.training[action.stage].hold_bytes > 0;
-    if (action.kind == ActionKind::forward) {
-      slot_pair.slot = slots_[action.stage].take();
-    } else if (has_holds && takes_hold(action.kind)) {
-      slot_pair.hold = holds_[action.stage].take();
+    if (has_holds && takes_hold(action.kind)) {
+      hold = holds_[action.stage].take();
     }
     if (releases_slot(action.kind)) {
-      slots_[action.stage].release(slot_pair.slot);
       if (has_holds) {
-        holds_[action.stage].release(slot_pair.hold);
+        holds_[action.stage].release(hold);
       }
       --unfinished_[action.stage];
     }
   }
 
-  // An activation is copied just before its consumer is issued, and a gradient just after its
-  // producer. At those points the micro-batch holds its slots on both stages.
+  void transfer(Emitter& emitter, const Transfer& transfer) const {
+    const int earlier = std::min(transfer.from_stage, transfer.to_stage);
+    emitter.transfer(visit_, transfer, {slots_[earlier][visit_.micro_batch]});
+  }
+
+  // Within a process, an activation is copied just before its consumer is issued, and a gradient
+  // just after its producer. At those points the micro-batch holds its slots on both stages.
   void emit(Emitter& emitter, const Piece& piece) const {
     const StageCode& code = program_.training[visit_.stage];
+    const auto copy = [&](const std::vector<Transfer>& transfers) {
+      for (const Transfer& each : transfers) {
+        if (!is_message(program_, each)) {
+          transfer(emitter, each);
+        }
+      }
+    };
     if (piece.opens && piece.phase == Phase::forward) {
       emitter.uploads(visit_);
-      for (const Transfer& transfer : code.receives) {
-        emitter.transfer(visit_, transfer, slot_pairs_[transfer.from_stage][visit_.micro_batch]);
-      }
+      copy(code.receives);
     }
     emitter.compute(visit_, piece.phase, piece.first_instruction, piece.end_instruction);
     if (piece.closes && piece.phase == Phase::forward) {
       emitter.downloads(visit_);
     } else if (piece.closes && piece.phase == Phase::backward) {
-      for (const Transfer& transfer : code.sends) {
-        emitter.transfer(visit_, transfer, slot_pairs_[transfer.to_stage][visit_.micro_batch]);
-      }
+      copy(code.sends);
     }
   }
 
   const Program& program_;
   int replica_;
-  std::vector<Action> order_;
+  Slots slots_;
+  std::vector<Turn> order_;
   std::size_t next_ = 0;
   bool reduces_;
-  Visit visit_;               ///< Of the current action,
-  std::deque<Piece> pieces_;  ///< and what is left of it.
-  std::vector<Pool> slots_;   ///< By stage, as are the members below.
-  std::vector<Pool> holds_;
-  std::vector<std::vector<SlotPair>> slot_pairs_;
+  Visit visit_;                         ///< Of the current action,
+  std::deque<Piece> pieces_;            ///< and what is left of it.
+  std::vector<Pool> holds_;             ///< By stage, as are the members below.
+  std::vector<std::vector<int>> held_;  ///< Each micro-batch's hold.
   std::vector<std::size_t> unfinished_;
 };
 
@@ -213,14 +231,17 @@ void emit_training(Program& program, SegmentKind kind) {
 
 void emit_evaluation(Program& program) {
   Emitter emitter(program, SegmentKind::evaluate);
+  const std::int64_t rows = program.largest_rows();
   for (int stage = 0; stage < program.graph.stages(); ++stage) {
-    const Visit visit{.stage = stage, .rows = {0, program.largest_rows()}};
-    emitter.uploads(visit);
-    for (const Transfer& transfer : program.evaluation[stage].receives) {
-      emitter.transfer(visit, transfer, {});
+    for (int replica = 0; replica < program.options.replicas; ++replica) {
+      const Visit visit{.replica = replica, .stage = stage, .rows = {replica * rows, rows}};
+      emitter.uploads(visit);
+      for (const Transfer& transfer : program.evaluation[stage].receives) {
+        emitter.transfer(visit, transfer, {});
+      }
+      emitter.compute(visit, Phase::forward);
+      emitter.downloads(visit);
     }
-    emitter.compute(visit, Phase::forward);
-    emitter.downloads(visit);
   }
 }
 

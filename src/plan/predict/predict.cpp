@@ -34,7 +34,7 @@ class ProfiledCosts {
                                                    program_.options.precision) /
               profile_.data().device(command.device()).update_bandwidth};
     }
-    const auto bytes = static_cast<double>(command.writes[0].bytes());
+    const auto bytes = static_cast<double>(command.buffer().bytes());
     if (command.kind == CommandKind::refresh) {
       const double rounding = program_.options.precision == Precision::bf16 ? 1.5 : 0;
       return {(1 + rounding) * bytes / profile_.data().device(command.device()).memory_bandwidth};
@@ -43,11 +43,38 @@ class ProfiledCosts {
       const bool both_ways = exchange_of(program_, command) == core::Exchange::all_reduce;
       return {(both_ways ? 2 : 1) * ring_seconds(command.stage, bytes)};
     }
-    const Link link = profile_.link(command.reads[0].device, command.writes[0].device);
+    if (command.meets()) {  // Both ends keep their streams until it has arrived.
+      const bool sends = command.kind == CommandKind::send;
+      const Link link = shared_link(sends ? command.device() : command.peer,
+                                    sends ? command.peer : command.device(), replicas_on_a_host());
+      return {bytes / link.bandwidth + link.latency};
+    }
+    const Link link = shared_link(command.reads[0].device, command.writes[0].device, 1);
     return {bytes / link.bandwidth, link.latency};
   }
 
  private:
+  /// Between two devices, or a device and its host. If they are on different hosts, `sharers`
+  /// devices use the network at once.
+  [[nodiscard]] Link shared_link(int from, int to, int sharers) const {
+    if (from == planning::kHost || to == planning::kHost) {
+      return profile_.link(from, to);
+    }
+    from = program_.seat_of(from);
+    to = program_.seat_of(to);
+    Link link = profile_.link(from, to);
+    link.bandwidth /= profile_.data().on_different_hosts(from, to) ? sharers : 1;
+    return link;
+  }
+
+  /// How many replicas have devices on one host.
+  [[nodiscard]] int replicas_on_a_host() const {
+    const int width = program_.options.neighbours == Neighbours::stages
+                          ? program_.devices_per_replica()
+                          : program_.part_width();
+    return std::clamp(profile_.data().devices_per_host / width, 1, program_.options.replicas);
+  }
+
   double run_seconds(const Command& command) {
     const auto kind_of_device = command.device() % profile_.data().devices.size();
     const auto [known, fresh] =
@@ -65,28 +92,25 @@ class ProfiledCosts {
 
   /// Once round a ring takes n - 1 rounds, each moving 1/n of the bytes over every link at once.
   /// The stages of a host share its link to the network.
-  [[nodiscard]] double ring_seconds(int stage, double bytes) const {
+  double ring_seconds(int stage, double bytes) {
     const int ranks = program_.options.replicas;
-    const planning::ProfileData& data = profile_.data();
-    double slowest = 0;
-    double latencies = 0;
-    for (int rank = 0; rank < ranks; ++rank) {
-      const int from = program_.device_of(rank, stage);
-      const int to = program_.device_of((rank + 1) % ranks, stage);
-      const Link link = profile_.link(from, to);
-      const bool remote =
-          data.network && from / data.devices_per_host != to / data.devices_per_host;
-      const int sharers =
-          remote ? std::min(program_.devices_per_replica(), data.devices_per_host) : 1;
-      slowest = std::max(slowest, sharers * bytes / ranks / link.bandwidth);
-      latencies += link.latency;
+    const auto [known, fresh] = rings_.try_emplace(stage, Link{0, HUGE_VAL});
+    Link& round = known->second;
+    const int sharers = std::clamp(profile_.data().devices_per_host / replicas_on_a_host(), 1,
+                                   program_.devices_per_replica());
+    for (int rank = 0; fresh && rank < ranks; ++rank) {
+      const Link link = shared_link(program_.device_of(rank, stage),
+                                    program_.device_of((rank + 1) % ranks, stage), sharers);
+      round.bandwidth = std::min(round.bandwidth, link.bandwidth);
+      round.latency += link.latency / ranks;
     }
-    return (ranks - 1) * (slowest + latencies / ranks);
+    return (ranks - 1) * (bytes / ranks / round.bandwidth + round.latency);
   }
 
   const planning::Program& program_;
   const Profile& profile_;
   std::map<std::tuple<std::size_t, int, planning::Phase, std::int64_t, int, int>, double> runs_;
+  std::map<int, Link> rings_;  ///< By stage: the slowest link's bandwidth, and the mean latency.
 };
 
 /// Two linear layers for each stage, so that even the first has an input gradient to compute.
@@ -180,9 +204,13 @@ Timeline predict(const Plan& plan, const Profile& profile) {
     support::fail("only a training step can be predicted; plan without inference_only");
   }
   planning::require_profile_fits(profile, program.network, program.options.precision);
-  Timeline timeline = planning::simulate(
-      program, {ProfiledCosts(program, profile), profile.data().devices[0].launch},
-      planning::Steps::steady);
+  planning::CostModel costs{ProfiledCosts(program, profile), profile.data().devices[0].launch};
+  if (program.splits_replicas()) {
+    costs.devices_per_thread = program.part_width();
+  } else if (profile.data().network) {
+    costs.devices_per_thread = profile.data().devices_per_host;
+  }
+  Timeline timeline = planning::simulate(program, costs, planning::Steps::steady);
   timeline.source = profile.source();
   return timeline;
 }

@@ -148,8 +148,8 @@ Link Profile::link(int from, int to) const {
   if (from == to) {
     return data.device(from).local;
   }
-  if (data.network && from / data.devices_per_host != to / data.devices_per_host) {
-    return *data.network;
+  if (data.on_different_hosts(from, to)) {
+    return data.network.value();
   }
   return data.stated_link.value_or(from < to ? data.device(from).forward
                                              : data.device(to).backward);

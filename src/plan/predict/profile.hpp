@@ -60,6 +60,9 @@ struct ProfileData {
   [[nodiscard]] const DeviceProfile& device(int entry) const {
     return devices[entry % devices.size()];
   }
+  [[nodiscard]] bool on_different_hosts(int one, int other) const {
+    return network && one / devices_per_host != other / devices_per_host;
+  }
 };
 
 /// A line for each node that tells it from a node of another name, shape or arithmetic.

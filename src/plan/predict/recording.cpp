@@ -34,25 +34,30 @@ void Recording::play(SegmentKind segment, std::int64_t step,
     entries_.push_back({segment, &command, step, last_[command.stream],
                         std::exchange(awaited_[command.stream], {}), std::exchange(events, 0)});
     last_[command.stream] = static_cast<int>(entries_.size()) - 1;
-    if (command.kind != CommandKind::collective) {
+    if (!command.meets()) {
       time(entries_.back());
-    } else if (++parts == replicas_) {
-      join_ranks(entries_.size() - std::exchange(parts, 0), time);
+    } else if (++parts == (command.kind == CommandKind::collective ? replicas_ : 2)) {
+      join_parts(entries_.size() - std::exchange(parts, 0), time);
     }
   }
 }
 
-void Recording::join_ranks(std::size_t first, const std::function<void(Timed&)>& time) {
+void Recording::join_parts(std::size_t first, const std::function<void(Timed&)>& time) {
   const std::span<Timed> parts = std::span(entries_).subspan(first);
-  // Only the entry that ends last can delay the collective, so every rank awaits just that one.
+  // Only the entry that ends last can delay them, so every part awaits just that one.
   int latest = kNone;
-  for (const Timed& part : parts) {
-    for (const int other : part.awaited) {
-      latest = latest == kNone || entries_[other].end > entries_[latest].end ? other : latest;
+  const auto consider = [&](int other) {
+    if (other != kNone && (latest == kNone || entries_[other].end > entries_[latest].end)) {
+      latest = other;
     }
+  };
+  for (const Timed& part : parts) {
+    std::ranges::for_each(part.awaited, consider);
+    consider(part.previous);
   }
   for (Timed& part : parts) {
-    if (latest != kNone && std::count(part.awaited.begin(), part.awaited.end(), latest) == 0) {
+    if (latest != kNone && latest != part.previous &&
+        std::count(part.awaited.begin(), part.awaited.end(), latest) == 0) {
       part.awaited.push_back(latest);
     }
     time(part);

@@ -18,7 +18,7 @@ struct Timed {
   const Command* command = nullptr;
   std::int64_t step = 0;
   int previous = kNone;      ///< The entry before it on its stream.
-  std::vector<int> awaited;  ///< Entries of other streams that it, or any of its ranks, awaits.
+  std::vector<int> awaited;  ///< Entries of other streams that it, or any of its parts, awaits.
   int events_before = 0;     ///< The records and waits issued since the command before.
   double begin = 0;
   double end = 0;
@@ -32,7 +32,7 @@ class Recording {
   Recording(const Program& program, int first_replica, int replicas);
 
   /// Appends one run, and calls `time` on each new entry in the order of issue. The parts of a
-  /// collective then all begin when the last of them does.
+  /// collective or a message then all begin when the last of them does.
   void play(SegmentKind segment, std::int64_t step, const std::function<void(Timed&)>& time);
 
   [[nodiscard]] const Program& program() const { return program_; }
@@ -41,7 +41,7 @@ class Recording {
   [[nodiscard]] const std::vector<Timed>& entries() const { return entries_; }
 
  private:
-  void join_ranks(std::size_t first, const std::function<void(Timed&)>& time);
+  void join_parts(std::size_t first, const std::function<void(Timed&)>& time);
 
   const Program& program_;
   int first_device_;

@@ -9,8 +9,9 @@ namespace millrace::planning {
 Timeline simulate(const Program& program, const CostModel& costs, Steps steps) {
   Recording recording(program);
   std::vector<double> free(static_cast<std::size_t>(program.device_count()) * kLanes, 0);
-  double host = 0;
+  std::vector<double> threads(program.device_count(), 0);
   const auto time = [&](Timed& entry) {
+    double& host = threads[entry.command->device() / costs.devices_per_thread];
     host += costs.launch * (1 + entry.events_before / 3.0);
     entry.begin = std::max(host, free[entry.command->stream]);
     for (const int other : entry.awaited) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 
 #include <millrace/timeline.hpp>
 
@@ -16,6 +17,8 @@ struct Cost {
 struct CostModel {
   std::function<Cost(const Command&)> of;
   double launch = 0;  ///< The host's time for one command; an event takes a third of that.
+  /// How many consecutive devices one thread issues the commands of.
+  int devices_per_thread = std::numeric_limits<int>::max();
 };
 
 enum class Steps : std::uint8_t {

@@ -45,7 +45,8 @@ Activity activity_of(const Program& program, const Timed& entry) {
   if (command.kind == CommandKind::collective) {
     return Activity::all_reduce;
   }
-  return command.reads[0].device == kHost    ? Activity::upload
+  return command.meets()                     ? Activity::transfer
+         : command.reads[0].device == kHost  ? Activity::upload
          : command.writes[0].device == kHost ? Activity::download
                                              : Activity::transfer;
 }
@@ -110,8 +111,17 @@ class Explanation {
     // A step's entries are adjacent.
     const auto in_step = [&](const Timed& entry) { return entry.step == step; };
     const auto first = std::find_if(entries_.begin(), entries_.end(), in_step) - entries_.begin();
+    // A message is one span, on the stream that receives it.
+    std::vector<int> span_of;
     for (auto index = first; index < std::ssize(entries_) && in_step(entries_[index]); ++index) {
-      result.spans.push_back(span(static_cast<int>(index), static_cast<int>(first), result.start));
+      span_of.push_back(static_cast<int>(result.spans.size()));
+      if (entries_[index].command->kind != CommandKind::send) {
+        Span& added = result.spans.emplace_back(span(static_cast<int>(index), result.start));
+        std::erase_if(added.producers, [&](int entry) { return entry < first; });
+        for (int& producer : added.producers) {
+          producer = span_of[producer - first];
+        }
+      }
     }
     return result;
   }
@@ -154,14 +164,15 @@ class Explanation {
       cursor = std::clamp(entry->begin, from, ready);
       const Command& command = *entry->command;
       add(device, cursor, ready,
-          command.runs_kernels()              ? &Breakdown::bubble
-          : command.kind == CommandKind::copy ? &Breakdown::exposed_transfer
-                                              : &Breakdown::exposed_all_reduce);
+          command.runs_kernels()                    ? &Breakdown::bubble
+          : command.kind == CommandKind::collective ? &Breakdown::exposed_all_reduce
+                                                    : &Breakdown::exposed_transfer);
       exposed_[blocker] = std::max(exposed_[blocker], ready - cursor);
     }
   }
 
-  [[nodiscard]] Span span(int index, int first, double start) const {
+  /// Its producers are entries.
+  [[nodiscard]] Span span(int index, double start) const {
     constexpr std::array kLaneNames{"compute", "upload", "download",
                                     "receive", "send",   "communication"};
     const Timed& entry = entries_[index];
@@ -177,17 +188,19 @@ class Explanation {
                 .end = entry.end - start,
                 .from = listed(command.device()),
                 .to = listed(command.device())};
-    for (const int other : entry.awaited) {
-      if (other >= first && feeds(*entries_[other].command, command)) {
-        result.producers.push_back(other - first);
+    const int reader = command.kind == CommandKind::receive ? index - 1 : index;
+    for (const int other : entries_[reader].awaited) {
+      if (feeds(*entries_[other].command, *entries_[reader].command)) {
+        result.producers.push_back(other);
       }
     }
     if (!command.runs_kernels()) {
       static_assert(kHost == kHostDevice);
       result.bytes = command.writes[0].bytes();
-      result.from = listed(command.reads.empty() ? command.device() : command.reads[0].device);
+      const std::vector<Range>& reads = entries_[reader].command->reads;
+      result.from = listed(reads.empty() ? command.device() : reads[0].device);
       result.to = listed(command.writes[0].device);
-      result.exposed = exposed_[index];
+      result.exposed = std::max(exposed_[index], exposed_[reader]);
     }
     return result;
   }

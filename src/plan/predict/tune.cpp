@@ -169,6 +169,7 @@ std::optional<Candidate> unpipelined(const Model& model, const PlanOptions& chos
   PlanOptions options = with_count(chosen, 1);
   options.stages = 1;
   options.replicas = replicas;
+  options.processes_per_replica = 1;
   options.split_before.clear();
   options.schedule = "1f1b";
   options.chunks = 0;
@@ -181,6 +182,25 @@ std::optional<Candidate> unpipelined(const Model& model, const PlanOptions& chos
   }
   const std::vector<Candidate> all = search.fastest_first();
   return all.empty() ? std::nullopt : std::optional(all.front());
+}
+
+/// The same plan with the other of stages and replicas on neighbouring ranks, if that changes what
+/// crosses the network.
+std::optional<Candidate> with_other_neighbours(const Model& model, const Plan& chosen,
+                                               const Profile& profile, std::int64_t memory_limit) {
+  PlanOptions options = chosen.options();
+  if (options.stages == 1 || options.replicas == 1 ||
+      !profile.data().on_different_hosts(0, chosen.device_count() - 1)) {
+    return std::nullopt;
+  }
+  if (!chosen.program().splits_replicas()) {
+    options.processes_per_replica = options.stages;
+    options.neighbours = Neighbours::stages;
+  }
+  options.neighbours =
+      options.neighbours == Neighbours::stages ? Neighbours::replicas : Neighbours::stages;
+  const Plan other = plan(model, options);
+  return planning::candidate_of(other, predict(other, profile), memory_limit);
 }
 
 /// What the smallest of the profile's GPUs leaves for a plan; 0 if that is not known.
@@ -222,6 +242,8 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
     tuning.plain_replicas = unpipelined(model, chosen.options(), chosen.device_count(), profile,
                                         tune_options.memory_limit);
   }
+  tuning.other_neighbours =
+      with_other_neighbours(model, chosen, profile, tune_options.memory_limit);
   tuning.reasons = planning::explain(tuning, options, tune_options);
   if (tune_options.memory_limit != given.memory_limit) {
     tuning.reasons.push_back(

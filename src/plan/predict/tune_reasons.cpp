@@ -66,6 +66,20 @@ std::string schedule_reason(const Tuning& tuning) {
   return text;
 }
 
+std::string network_reason(const Prediction& best, const Candidate& other) {
+  const bool other_wins = other.step_seconds < best.timeline.step_seconds;
+  const bool stages_cross = (other.options.neighbours == Neighbours::replicas) == other_wins;
+  const auto [faster, slower] = std::minmax(other.step_seconds, best.timeline.step_seconds);
+  return fmt::format(
+      "{} should cross the network{}: a step takes {}, against {} if the {} do.",
+      stages_cross ? "Stages" : "Replicas",
+      !other_wins    ? ", as they do here"
+      : stages_cross ? fmt::format(" (--neighbours replicas, with each replica in {} processes)",
+                                   other.options.processes_per_replica)
+                     : " (--neighbours stages)",
+      milliseconds(faster), milliseconds(slower), stages_cross ? "replicas" : "stages");
+}
+
 void compare(const Tuning& tuning, const std::optional<Candidate>& other, const std::string& name,
              std::vector<std::string>& reasons) {
   const double own = tuning.best.timeline.step_seconds;
@@ -104,6 +118,9 @@ std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
                                   milliseconds(first.step_seconds),
                                   support::format_bytes(first.device_bytes),
                                   support::format_bytes(open.memory_limit)));
+  }
+  if (tuning.other_neighbours) {
+    reasons.push_back(network_reason(tuning.best, *tuning.other_neighbours));
   }
   compare(tuning, tuning.one_device, "One device", reasons);
   compare(tuning, tuning.plain_replicas,

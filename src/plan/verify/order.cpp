@@ -1,6 +1,7 @@
 // Plays every ordered pair of segments with vector clocks. Pairs suffice: a segment that runs in
 // between records only its own events, so the later one's waits still bind to the earlier one, or
-// to a newer run of it that follows it in the same streams. Collectives are not counted as order.
+// to a newer run of it that follows it in the same streams. Collectives and messages are not
+// counted as order.
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <tuple>
 
 #include "plan/verify/verify.hpp"
 #include "support/text.hpp"
@@ -13,7 +14,6 @@ struct RecordPlace {
 };
 
 void check_ranges(const Program& program, SegmentKind kind, const Command& command) {
-  const int per_replica = program.devices_per_replica();
   if (command.stream < 0 || command.device() >= program.device_count()) {
     reject(program, kind, command, "is on a stream that does not exist");
   }
@@ -21,8 +21,8 @@ void check_ranges(const Program& program, SegmentKind kind, const Command& comma
     for (const Range& range : *ranges) {
       const bool reachable =
           command.kind == CommandKind::copy
-              ? range.device == kHost || (range.device >= 0 && range.device / per_replica ==
-                                                                   command.device() / per_replica)
+              ? range.device == kHost ||
+                    (range.device >= 0 && !program.apart(range.device, command.device()))
               : range.device == command.device();
       if (!reachable) {
         reject(program, kind, command, "touches memory that its device cannot reach");
@@ -63,6 +63,41 @@ void check_collectives(const Program& program, SegmentKind kind) {
       }
     }
     first += program.options.replicas - 1;
+  }
+}
+
+/// Messages have no tags: a device's next receive from a peer takes that peer's next send to it,
+/// whatever it carries. With each send directly before its own receive, that is the right one.
+void check_messages(const Program& program, SegmentKind kind) {
+  const std::vector<Command>& commands = program.segment(kind).commands;
+  const auto is_end = [](const Command& end, const Command& other) {
+    return end.lane() == Lane::communication && end.peer == other.device() &&
+           end.reads.size() == (end.kind == CommandKind::send ? 1 : 0) &&
+           end.reads.size() + end.writes.size() == 1;
+  };
+  const auto content = [](const Command& end) {
+    return std::tuple(end.payload, end.node, end.stage, end.micro_batch, end.buffer().bytes());
+  };
+  for (std::size_t position = 0; position < commands.size(); ++position) {
+    const Command& send = commands[position];
+    if (send.kind == CommandKind::receive) {
+      reject(program, kind, send, "does not directly follow its send, so it could deadlock");
+    }
+    if (send.kind != CommandKind::send) {
+      continue;
+    }
+    const Command& receive = commands[std::min(++position, commands.size() - 1)];
+    if (receive.kind != CommandKind::receive || !is_end(send, receive) || !is_end(receive, send) ||
+        content(send) != content(receive)) {
+      reject(program, kind, send,
+             fmt::format("is not what device {} receives at that point, which would deadlock or "
+                         "mix tensors",
+                         send.peer));
+    }
+    if (!program.apart(send.device(), send.peer) || send.device() / program.devices_per_replica() !=
+                                                        send.peer / program.devices_per_replica()) {
+      reject(program, kind, send, "does not go to another process of its replica");
+    }
   }
 }
 
@@ -117,12 +152,12 @@ void verify_structure(const Program& program) {
             "does not follow the record that it is meant for: it would deadlock or order nothing");
       }
       const int source = program.segments[record.segment].commands[record.position].device();
-      if (source / program.devices_per_replica() !=
-          command.device() / program.devices_per_replica()) {
-        reject(program, kind, command, "belongs to another replica");
+      if (program.apart(source, command.device())) {
+        reject(program, kind, command, "belongs to another replica or process");
       }
     }
     check_collectives(program, kind);
+    check_messages(program, kind);
   }
 }
 

@@ -10,8 +10,13 @@ void verify(const Program& program);
 
 // The checks that `verify` makes. The other two assume that the first has passed.
 
-/// Ranges lie in their arenas; events are recorded before they are awaited; and all ranks enter
-/// each collective together and alike. Then the order of issue is a serial order: no deadlock.
+/// Ranges lie in their arenas; events are recorded before they are awaited, in the same process;
+/// and all parts of a collective or a message are adjacent, alike and on communication streams.
+///
+/// Such a program cannot deadlock, even if no send is buffered and a GPU runs one communication
+/// kernel at a time. Take the first command in the order of issue that has not ended. All that it
+/// waits for comes earlier, and so has ended. That holds for its other parts too, so each is at the
+/// head of its stream, with no later communication begun on its GPU. Therefore it runs.
 void verify_structure(const Program& program);
 /// No buffer is read after another took its space, and instructions stay in their command's ranges.
 void verify_code(const Program& program);

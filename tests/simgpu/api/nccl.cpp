@@ -175,13 +175,15 @@ ncclResult_t finalize(const std::vector<ncclComm_t>& handles) {
 
 ncclResult_t communicate(const std::vector<CollectiveCall>& calls) {
   for (const CollectiveCall& call : calls) {
+    require(call.peer < 0 || calls.size() == 1, ncclInvalidUsage,
+            "a send or a receive is simulated only in a group of its own");
     const cudaError_t fault = machine().fault_of(find_communicator(call.communicator).device);
     if (fault != cudaSuccess) {
       throw Failure{fault};
     }
   }
   return start(*find_communicator(calls.front().communicator).clique, [calls] {
-    issue_collectives(calls);
+    calls.front().peer < 0 ? issue_collectives(calls) : issue_message(calls.front());
     return true;
   });
 }
@@ -209,13 +211,15 @@ void submit_unless_grouped() {
 
 bool reports_outage(const Clique& clique) {
   return machine().outage == Outage::reported && machine().blocked_threads > 0 &&
-         !clique.collectives.empty() && clique.collectives.back().rendezvous->cut_off;
+         !clique.meetings.empty() && clique.meetings.back()->cut_off;
 }
 
 ncclResult_t collective_call(const char* name, ncclDataType_t type, const CollectiveCall& call) {
   return grouped_call(name, [&] {
-    require(type == ncclFloat32 && (call.reduction == ncclSum || call.reduction == ncclAvg),
-            ncclInvalidArgument, "only sums and averages of fp32 are simulated");
+    require(type == (call.pattern < Pattern::send ? ncclFloat32 : ncclUint8) &&
+                (call.reduction == ncclSum || call.reduction == ncclAvg),
+            ncclInvalidArgument,
+            "only sums and averages of fp32 and messages of bytes are simulated");
     require_group(find_idle(call.communicator).clique->ranks);
     if (call.count > 0) {
       open_group.collectives.push_back(call);
@@ -324,6 +328,19 @@ ncclResult_t ncclAllGather(const void* source, void* destination, std::size_t co
       {Pattern::all_gather, communicator, source, destination, count, ncclSum, stream});
 }
 
+ncclResult_t ncclSend(const void* source, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t communicator, cudaStream_t stream) {
+  return collective_call(
+      __func__, type, {Pattern::send, communicator, source, nullptr, count, ncclSum, stream, peer});
+}
+
+ncclResult_t ncclRecv(void* destination, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t communicator, cudaStream_t stream) {
+  return collective_call(
+      __func__, type,
+      {Pattern::receive, communicator, nullptr, destination, count, ncclSum, stream, peer});
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t communicator) {
   return grouped_call(__func__, [&] {
     const Communicator& target = find_idle(communicator);
@@ -357,6 +374,9 @@ ncclResult_t ncclCommAbort(ncclComm_t communicator) {
       if (!std::exchange(collective.rendezvous->aborted, true) && collective.missing_ranks > 0) {
         --machine().half_issued_collectives;
       }
+    }
+    for (const std::shared_ptr<Rendezvous>& meeting : target.clique->meetings) {
+      meeting->aborted = true;
     }
     remove_object(target);
   });

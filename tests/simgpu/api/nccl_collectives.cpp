@@ -122,12 +122,7 @@ struct Meeting {
 
 void check_call(const CollectiveCall& call) {
   const Communicator& communicator = find_communicator(call.communicator);
-  const Stream& stream = find_stream(call.stream);
-  require(!communicator.finalized, ncclInvalidArgument, "the communicator was finalised");
-  require(!stream.capture, ncclInvalidUsage, "collectives must stay outside a capture");
-  require(stream.device == communicator.device, ncclInvalidArgument,
-          "the stream belongs to device ", stream.device, " and the communicator to device ",
-          communicator.device);
+  check_stream(call);
   const Span source = source_of(call, communicator.clique->ranks);
   const Span destination = destination_of(call, communicator.clique->ranks);
   require_memory_of(communicator.device, source, "the source");
@@ -144,17 +139,13 @@ OpenCollective& next_collective(Communicator& communicator, const CollectiveCall
   if (communicator.issued == clique.collectives.size()) {
     const std::size_t ranks = clique.local_ranks.size();
     auto calls = std::make_shared<std::vector<CollectiveCall>>(ranks);
-    auto rendezvous = std::make_shared<Rendezvous>();
-    rendezvous->parts.resize(ranks);
+    const std::shared_ptr<Rendezvous> rendezvous = open_meeting(clique, ranks);
     const auto meeting = std::make_shared<Meeting>(
         Meeting{clique.ranks, clique.local_ranks, clique.post, text(communicator.issued), calls});
     rendezvous->run = [meeting](const Rendezvous& met) { meeting->run(met); };
     if (clique.post) {
       rendezvous->meet = [meeting](const Rendezvous& met) { return meeting->meet(met); };
     }
-    std::int64_t& countdown = machine().collectives_until_outage;
-    machine().network_down |= countdown > 0 && --countdown == 0;
-    rendezvous->cut_off = machine().network_down;
     clique.collectives.push_back({rendezvous, calls, call, static_cast<int>(ranks)});
     ++machine().half_issued_collectives;
   }
@@ -165,24 +156,14 @@ Task& issue_rank(const CollectiveCall& call) {
   Communicator& communicator = find_communicator(call.communicator);
   OpenCollective& collective = next_collective(communicator, call);
   const std::size_t shares = call.pattern == Pattern::all_reduce ? 1 : communicator.clique->ranks;
-  Task& task = *enqueue(find_stream(call.stream),
-                        {.kind = Kind::collective,
-                         .name = name_of(call.pattern),
-                         .bytes = static_cast<std::int64_t>(shares * call.count * sizeof(float))});
-  task.follow(std::exchange(communicator.last, &task));
+  Task& task =
+      enqueue_communication(call, name_of(call.pattern), shares * call.count * sizeof(float));
   task.rendezvous = collective.rendezvous;
   collective.rendezvous->parts[communicator.slot] = &task;
   (*collective.calls)[communicator.slot] = call;
   ++communicator.issued;
   if (--collective.missing_ranks == 0 && !collective.rendezvous->aborted) {
     --machine().half_issued_collectives;
-  }
-  Device& device = machine().device(task.device);
-  ++device.counters.collectives;
-  const Task* previous = std::exchange(device.last_collective, &task);
-  if (previous != nullptr && !previous->seen_by(task.clock)) {
-    report(text(task.describe(), " is not ordered after ", previous->describe(),
-                ": collectives that share a GPU need one order, or they can deadlock"));
   }
   return task;
 }
@@ -238,6 +219,40 @@ std::vector<std::size_t> leading_collective(const std::vector<CollectiveCall>& c
 
 Communicator& find_communicator(ncclComm_t handle) {
   return find<Communicator>(handle, "communicator");
+}
+
+void check_stream(const CollectiveCall& call) {
+  const Communicator& communicator = find_communicator(call.communicator);
+  const Stream& stream = find_stream(call.stream);
+  require(!communicator.finalized, ncclInvalidArgument, "the communicator was finalised");
+  require(!stream.capture, ncclInvalidUsage, "collectives must stay outside a capture");
+  require(stream.device == communicator.device, ncclInvalidArgument,
+          "the stream belongs to device ", stream.device, " and the communicator to device ",
+          communicator.device);
+}
+
+std::shared_ptr<Rendezvous> open_meeting(Clique& clique, std::size_t parts) {
+  const auto& rendezvous = clique.meetings.emplace_back(std::make_shared<Rendezvous>());
+  rendezvous->parts.resize(parts);
+  std::int64_t& countdown = machine().collectives_until_outage;
+  machine().network_down |= countdown > 0 && --countdown == 0;
+  rendezvous->cut_off = machine().network_down;
+  return rendezvous;
+}
+
+Task& enqueue_communication(const CollectiveCall& call, const char* name, std::size_t bytes) {
+  Task& task =
+      *enqueue(find_stream(call.stream),
+               {.kind = Kind::collective, .name = name, .bytes = static_cast<std::int64_t>(bytes)});
+  task.follow(std::exchange(find_communicator(call.communicator).last, &task));
+  Device& device = machine().device(task.device);
+  ++device.counters.collectives;
+  const Task* previous = std::exchange(device.last_collective, &task);
+  if (previous != nullptr && !previous->seen_by(task.clock)) {
+    report(text(task.describe(), " is not ordered after ", previous->describe(),
+                ": collectives that share a GPU need one order, or they can deadlock"));
+  }
+  return task;
 }
 
 void issue_collectives(const std::vector<CollectiveCall>& calls) {

@@ -44,14 +44,30 @@ std::vector<std::string> Post::receive(const std::string& topic) const {
   }
   std::vector<std::string> letters;
   for (int from = 0; from < ranks_; ++from) {
-    const std::string name = path(topic, from, local_ranks_.back());
-    std::string& letter = letters.emplace_back(std::filesystem::file_size(name), '\0');
-    std::ifstream(name, std::ios::binary).read(letter.data(), std::ssize(letter));
+    letters.push_back(receive_one(topic, from, local_ranks_.back()));
     for (const int to : local_ranks_) {
       std::filesystem::remove(path(topic, from, to));
     }
   }
   return letters;
+}
+
+void Post::send_one(const std::string& topic, int from, int to, const std::string& letter) const {
+  const std::string draft = path(topic, from, to) + "-draft";
+  std::ofstream(draft, std::ios::binary) << letter;
+  std::filesystem::rename(draft, path(topic, from, to));
+}
+
+bool Post::has_one(const std::string& topic, int from, int to) const {
+  return std::filesystem::exists(path(topic, from, to));
+}
+
+std::string Post::receive_one(const std::string& topic, int from, int to) const {
+  const std::string name = path(topic, from, to);
+  std::string letter(std::filesystem::file_size(name), '\0');
+  std::ifstream(name, std::ios::binary).read(letter.data(), std::ssize(letter));
+  std::filesystem::remove(name);
+  return letter;
 }
 
 }  // namespace simgpu

@@ -18,6 +18,11 @@ class Post {
   /// Every rank's letter. Like NCCL, it waits for ever for one that never comes.
   [[nodiscard]] std::vector<std::string> receive(const std::string& topic) const;
 
+  // The same for a letter between two ranks.
+  void send_one(const std::string& topic, int from, int to, const std::string& letter) const;
+  [[nodiscard]] bool has_one(const std::string& topic, int from, int to) const;
+  [[nodiscard]] std::string receive_one(const std::string& topic, int from, int to) const;
+
  private:
   [[nodiscard]] std::string path(const std::string& topic, int from, int to) const;
 
