@@ -188,7 +188,7 @@ def run_side(machine: Machine, side: Side, settings: Settings) -> Run:
     elif side.gpus:
         peak = sum(output["device_bytes"])
     else:
-        peak = resident * int(settings.get("processes", 1))  # Replicas are alike.
+        peak = resident * int(settings.get("processes", 1))  # As if all were the largest.
     if "losses" in output:
         details["last_loss"] = output["losses"][-1]
     return Run(shlex.join(command), output["step_times"], peak, details)
