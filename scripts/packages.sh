@@ -10,7 +10,7 @@ packages_of() {
   case $1 in
     build)
       echo "g++=${CXX:-g++}" cmake=cmake ninja-build=ninja libcli11-dev libfmt-dev \
-        libgraphicsmagick1-dev libjpeg-dev \
+        libgraphicsmagick1-dev libjpeg-dev libonnx-dev libprotobuf-dev \
         libopenblas-dev libopenmpi-dev nlohmann-json3-dev openmpi-bin zlib1g-dev
       ;;
     tests)

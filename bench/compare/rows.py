@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from sides import KERNELS, MILLRACE, PYTORCH, Settings, Side, Work, allocators
+from sides import IMPORTED, KERNELS, MILLRACE, PYTORCH, Settings, Side, Work, allocators
 
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 EPOCH_STEPS = 60_000 // 128
@@ -71,6 +71,7 @@ def speed_rows(work: Work) -> list[Row]:
         axis("micro-batches", 4, 8, 16, 2),
         axis("schedule", "1f1b", "interleaved", "zb-h1", "zb-v"),
     )
+
     def fixed_stages(name: str, processes: Settings) -> Side:
         fixed: Settings = {**UNPREDICTED, "stages": 2, "micro-batches": 8, "schedule": "zb-h1"}
         return ours(name, work, 2, {**fixed, **processes})
@@ -105,6 +106,19 @@ def speed_rows(work: Work) -> list[Row]:
             ours("one-core-in-parts", work, 1, {**UNPREDICTED, "micro-batches": 8}),
             1.8,
         ),
+    ]
+
+
+def imported_rows(work: Work) -> list[Row]:
+    return [
+        Row(
+            model,
+            f"One core, `{model}` from an ONNX file",
+            ours(model, replace(work, model=model), 1, UNPREDICTED),
+            theirs(model, replace(work, model=model), 1, {}),
+            1,
+        )
+        for model in IMPORTED
     ]
 
 
@@ -235,6 +249,7 @@ def all_rows(tiny: bool, steps: int | None, data: str, gpu_precision: str) -> li
         compile_modes = ["trace-only"]  # Generating code takes a minute even for this network.
     return [
         *speed_rows(cpu),
+        *([] if tiny else imported_rows(cpu)),
         *epoch_rows(epoch),
         *memory_rows(cpu),
         *scaling_rows(cpu),

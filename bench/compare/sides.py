@@ -1,6 +1,7 @@
 """One side of a comparison: its work, its settings, and how it is run once."""
 
 import ctypes.util
+import functools
 import json
 import os
 import shlex
@@ -10,13 +11,16 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 MILLRACE, PYTORCH, KERNELS = "Millrace", "PyTorch", "kernels"
 TORCH_STEP = Path(__file__).resolve().with_name("torch_step.py")
 
 # Flags that `millrace` and torch_step.py spell alike, and "allocator" and "processes".
 Settings = Mapping[str, str | int | bool]
+
+
+IMPORTED = ("mobilenet_v2", "resnext50_32x4d")  # From torchvision, through ONNX.
 
 
 class Failure(Exception):
@@ -65,7 +69,7 @@ class Machine:
             return "no GPU" if not self.gpus else f"needs {side.gpus} GPUs"
         if side.cores > len(self.cores):
             return f"needs {side.cores} cores"
-        if side.program == PYTORCH and not self.torch_python:
+        if (side.program == PYTORCH or side.work.model in IMPORTED) and not self.torch_python:
             return "no PyTorch; set MILLRACE_TORCH_PYTHON"
         if "processes" in side.fixed and not shutil.which("mpirun"):
             return "no mpirun"
@@ -140,12 +144,26 @@ def torch_command(machine: Machine, side: Side, settings: Settings) -> list[str]
     return [*prefix, machine.torch_python, "-B", str(TORCH_STEP), *as_flags(flags)]
 
 
+@functools.cache
+def exported(python: str, work: Work) -> IO[bytes]:
+    """The network as an ONNX file, which lasts as long as this program."""
+    file = tempfile.NamedTemporaryFile(suffix=f"-{work.model}.onnx")  # noqa: SIM115
+    words = [work.model, str(work.image_size), str(work.classes), file.name]
+    script = str(TORCH_STEP.with_name("torch_export.py"))
+    result = subprocess.run([python, "-B", script, *words], capture_output=True, text=True)
+    if result.returncode != 0:
+        raise Failure(f"{work.model} could not be exported\n{result.stderr[-2000:]}")
+    return file
+
+
 def command_of(machine: Machine, side: Side, settings: Settings) -> list[str]:
     if side.program == KERNELS:
         flags = [f"--devices={machine.gpus[0]}", "--benchmark_filter=/kernel/"]
         flags += ["--benchmark_format=json", *machine.tiny * ["--tiny"]]
         return [*machine.device_bench, *flags]
     work = {name.replace("_", "-"): value for name, value in vars(side.work).items()}
+    if side.program == MILLRACE and side.work.model in IMPORTED:
+        work["model"] = exported(machine.torch_python, side.work).name
     build = millrace_command if side.program == MILLRACE else torch_command
     command = build(machine, side, {**work, **settings})
     cores = ",".join(map(str, machine.cores[: side.cores]))

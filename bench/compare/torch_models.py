@@ -33,10 +33,12 @@ def cnn_blocks(channels: int, image_size: int, classes: int) -> dict[str, nn.Mod
     }
 
 
-def resnet_blocks(name: str, classes: int) -> dict[str, nn.Module]:
+def torchvision_blocks(name: str, classes: int) -> dict[str, nn.Module]:
     import torchvision  # Takes a second or two, which the small CNN need not wait for.
 
     net = torchvision.models.get_model(name, num_classes=classes)
+    if not isinstance(net, torchvision.models.ResNet):
+        return {name: net}
     blocks = {"conv1": nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool)}
     for layer in ("layer1", "layer2", "layer3", "layer4"):
         for index, block in enumerate(getattr(net, layer)):
@@ -48,7 +50,7 @@ def make_model(options: argparse.Namespace) -> nn.Sequential:
     if options.model == "cnn":
         blocks = cnn_blocks(options.channels, options.image_size, options.classes)
     else:
-        blocks = resnet_blocks(options.model, options.classes)
+        blocks = torchvision_blocks(options.model, options.classes)
     model = nn.Sequential(OrderedDict(blocks))
     return model.to(options.device, memory_format=torch.channels_last)
 

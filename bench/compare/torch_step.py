@@ -22,7 +22,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch_models import make_batches, make_model
 
-MODELS = ("cnn", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "trace-only")
 DEADLOCK = datetime.timedelta(minutes=2)
 
@@ -30,7 +29,7 @@ DEADLOCK = datetime.timedelta(minutes=2)
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", choices=MODELS, default="resnet50")
+    add("--model", default="resnet50", help="cnn, or one of torchvision's")
     counts = {"image-size": 128, "channels": 3, "classes": 1000, "batch": 32, "micro-batches": 1}
     counts |= {"stages": 1, "replicas": 1, "threads": 1, "warmup": 1, "steps": 3}
     for name, default in counts.items():

@@ -1,6 +1,6 @@
 #pragma once
 
-// A built-in image classifier together with its data and any stored weights. Weights files carry a
+// An image classifier together with its data and any stored weights. Weights files carry a
 // description of their model, so that they can be scored or trained on with nothing else to say.
 
 #include <cstdint>
@@ -16,9 +16,11 @@
 
 namespace millrace {
 
-/// Which built-in model it is, and how its images are prepared. What is unset or empty is open.
+/// Which model it is, and how its images are prepared. What is unset or empty is open.
 struct ModelDescription {
-  std::string name{};  ///< One of models::names().
+  /// One of models::names(), or a path that ends in ".onnx". That file's weights then serve unless
+  /// others are named.
+  std::string name{};
   std::optional<Size2d> image_size{};
   std::optional<std::int64_t> channels{};
   std::optional<std::int64_t> classes{};
@@ -29,6 +31,7 @@ struct ModelDescription {
   std::optional<double> crop_fraction{};  ///< This and the next are as in DatasetOptions.
   std::optional<Interpolation> interpolation{};
   std::vector<std::string> class_names{};  ///< Of its first outputs.
+  std::string onnx_digest{};               ///< OnnxModel::digest. `open_classifier` sets it.
 };
 
 /// The metadata to save with weights, for a description that `open_classifier` has completed.
@@ -78,6 +81,10 @@ struct Classifier {
 /// Opens the weights and the data, and builds the model that fits both. Throws InvalidArgument if
 /// they contradict each other, or leave it unclear which output is which class.
 [[nodiscard]] Classifier open_classifier(const ClassifierOptions& options);
+
+/// Writes the model of `options.weights` with write_onnx, and its description as the metadata. It
+/// needs no data.
+void export_classifier(const ClassifierOptions& options, const std::string& path);
 
 /// The likeliest class of one image.
 struct ImageClass {

@@ -105,6 +105,7 @@ struct SyntheticOptions {
   std::int64_t channels = 3;
   std::int64_t classes = 1000;
   std::uint64_t seed = 0;
+  Shape label_shape{};  ///< {height, width} repeats a row's label for each pixel of an output.
 };
 
 /// uint8 "images", each the pattern of its class plus noise, and their "labels". Stores no rows.

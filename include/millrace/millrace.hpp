@@ -13,6 +13,7 @@
 #include <millrace/model.hpp>
 #include <millrace/models.hpp>
 #include <millrace/monitor.hpp>
+#include <millrace/onnx.hpp>
 #include <millrace/optimizer.hpp>
 #include <millrace/placement.hpp>
 #include <millrace/plan.hpp>

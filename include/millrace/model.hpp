@@ -45,6 +45,56 @@ struct Conv2dOptions {
   bool bias = true;
   /// Kaiming-normal weights by fan-out, as in torchvision's ResNets, in place of nn.Conv2d's.
   bool fan_out_init = false;
+  /// Divides both the input's channels and `channels`. With one for each channel it is depthwise.
+  std::int64_t groups = 1;
+  Size2d dilation = 1;
+  bool transposed = false;    ///< As nn.ConvTranspose2d.
+  Size2d output_padding = 0;  ///< Of a transposed convolution. Less than the stride.
+};
+
+/// The pointwise functions, as PyTorch defines them.
+enum class Activation : std::uint8_t {
+  relu,
+  relu6,
+  silu,
+  gelu,
+  gelu_tanh,  ///< GELU with approximate="tanh".
+  sigmoid,
+  tanh,
+  hard_swish,
+  hard_sigmoid,
+};
+
+struct GroupNormOptions {
+  std::int64_t groups = 1;  ///< Divides the channels.
+  float epsilon = 1e-5F;
+  bool affine = true;  ///< Whether it has a weight and a bias.
+};
+
+struct LayerNormOptions {
+  float epsilon = 1e-5F;
+  bool affine = true;
+};
+
+struct ScaleOptions {
+  float initial = 1;
+  /// The parameter's, such as {channels, 1, 1}. By default {channels}.
+  Shape shape{};
+};
+
+/// Pixels to add at each edge of an image. A negative number crops.
+struct Margins {
+  int top = 0;
+  int bottom = 0;
+  int left = 0;
+  int right = 0;
+};
+
+/// As the modes of torch.nn.functional.interpolate, without antialiasing.
+enum class Resizing : std::uint8_t {
+  bilinear,
+  bilinear_aligned,  ///< With align_corners=True.
+  nearest,
 };
 
 struct LinearOptions {
@@ -61,6 +111,7 @@ struct PoolOptions {
   Size2d kernel = 2;
   Size2d stride = 0;  ///< 0 means the kernel's size.
   Size2d padding = 0;
+  bool ceil_mode = false;  ///< Keeps a last window that reaches past the padding.
 };
 
 /// As in PyTorch's cross_entropy. They apply to the loss of an evaluation too.
@@ -95,8 +146,17 @@ class Model {
   Value linear(const std::string& name, Value x, const LinearOptions& options);
   /// Normalises each entry of the last dimension: after a convolution or after a linear layer.
   Value batch_norm(const std::string& name, Value x, const BatchNormOptions& options = {});
+  /// Normalises each row by itself, over all positions of each group of the last dimension.
+  Value group_norm(const std::string& name, Value x, const GroupNormOptions& options);
+  /// Normalises each position by itself, over the last dimension.
+  Value layer_norm(const std::string& name, Value x, const LayerNormOptions& options = {});
   Value relu(const std::string& name, Value x);
+  Value activation(const std::string& name, Value x, Activation function);
   Value add(const std::string& name, Value x, Value y);
+  /// The shapes are equal, or one of the two has a single position, which all of the other's share.
+  Value multiply(const std::string& name, Value x, Value y);
+  /// Multiplies each channel by a parameter, whose name is `name` itself.
+  Value scale(const std::string& name, Value x, const ScaleOptions& options = {});
   Value max_pool(const std::string& name, Value x, const PoolOptions& options = {});
   /// Padding counts towards the mean, as it does in PyTorch.
   Value average_pool(const std::string& name, Value x, const PoolOptions& options = {});
@@ -109,6 +169,10 @@ class Model {
   Value concat(const std::string& name, const std::vector<Value>& parts);
   /// Repeats each pixel.
   Value upsample(const std::string& name, Value x, Size2d factor = 2);
+  /// Sides of up to 16,384 pixels, before and after.
+  Value resize(const std::string& name, Value x, Size2d size, Resizing mode = Resizing::bilinear);
+  /// With zeros.
+  Value pad(const std::string& name, Value x, const Margins& margins);
   /// A layer of your own: see layer.hpp.
   Value layer(const std::string& name, std::shared_ptr<const Layer> layer,
               const std::vector<Value>& inputs);

@@ -2,9 +2,9 @@ find_package(OpenBLAS REQUIRED)
 
 millrace_library(millrace_cpu_kernels
   SOURCES
-    batch_norm.cpp blas.cpp convolution.cpp direct.cpp dropout.cpp elementwise.cpp im2col.cpp
-    layout.cpp loss.cpp optimizer.cpp patches.cpp pooling.cpp product.cpp team.cpp
-    winograd.cpp winograd_transforms.cpp
+    batch_norm.cpp blas.cpp convolution.cpp direct.cpp dropout.cpp elementwise.cpp
+    group_norm.cpp grouped.cpp im2col.cpp layout.cpp loss.cpp optimizer.cpp patches.cpp pooling.cpp
+    product.cpp team.cpp winograd.cpp winograd_transforms.cpp
   LINKS millrace_core OpenBLAS::OpenBLAS Threads::Threads)
 
 # Kernels are plain loops that the compiler vectorises, so they are optimised in every build type.
@@ -13,7 +13,7 @@ millrace_library(millrace_cpu_kernels
 target_compile_options(millrace_cpu_kernels PRIVATE
   $<IF:$<CONFIG:Debug>,-O1,-O3>
   -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off -falign-loops=32)
-set_source_files_properties(direct.cpp product.cpp winograd_transforms.cpp PROPERTIES
+set_source_files_properties(direct.cpp grouped.cpp product.cpp winograd_transforms.cpp PROPERTIES
   COMPILE_OPTIONS -ffp-contract=fast)
 # Vectors pass only between inlined functions, so their calling convention does not matter.
 target_compile_options(millrace_cpu_kernels PRIVATE -Wno-psabi)

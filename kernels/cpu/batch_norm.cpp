@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "core/pointwise.hpp"
 #include "kernels/cpu/strip.hpp"
 
 namespace millrace::cpu {
@@ -220,6 +221,14 @@ void normalise_piece(const Context& context, const core::BatchNormForward& args,
     write_outputs(context, args, piece, [x, residual, &normalise](Index i, Index lane) {
       return normalise(x[i], lane) + residual[i];
     });
+  } else if (args.function != Activation::relu) {
+    float* y = advanced<float>(args.y, piece.first_element);
+    core::with_activation(
+        args.function, [&]<Activation kFunction>(std::integral_constant<Activation, kFunction>) {
+          for_each_element(context, piece.strip, [x, y, &normalise](Index i, Index lane) {
+            y[i] = core::tangent<kFunction>(normalise(x[i], lane)).value;
+          });
+        });
   } else {
     write_outputs(context, args, piece,
                   [x, &normalise](Index i, Index lane) { return normalise(x[i], lane); });
@@ -295,6 +304,31 @@ const ChannelSums& add_pieces(const Context& context, const core::BatchNormBackw
   return total;
 }
 
+/// Writes the gradient behind a function other than ReLU to dx, which is then computed from it in
+/// place. So the function's slope is worked out once. Without a dx, it is summed as it is made.
+const ChannelSums& sum_mapped_gradients(const Context& context, const core::BatchNormBackward& args,
+                                        const Strip& strip, const Normaliser& normalise) {
+  const auto* x = static_cast<const float*>(args.norm.x);
+  auto* dx = static_cast<float*>(args.norm.dx);
+  const ChannelSums* sums = nullptr;
+  core::with_activation(
+      args.function, [&]<Activation kFunction>(std::integral_constant<Activation, kFunction>) {
+        with_terms(args.dy, [&](auto dy) {
+          with_flag(dx != nullptr, [&](auto store) {
+            sums = &sum_channels(context, strip, [=, &normalise](Index i, Index lane) {
+              const float value = dy(i) * core::tangent<kFunction>(normalise(x[i], lane)).slope;
+              const float centred = x[i] - normalise.mean[lane];
+              if (store) {
+                dx[i] = value;
+              }
+              return Pair{value, value * centred};
+            });
+          });
+        });
+      });
+  return *sums;
+}
+
 /// The tensors of `args` start at the piece.
 void differentiate_piece(const Context& context, core::BatchNormBackward args, const Piece& piece) {
   const Strip& strip = piece.strip;
@@ -303,9 +337,10 @@ void differentiate_piece(const Context& context, core::BatchNormBackward args, c
   const float* inverse = norm.inverse_deviation + piece.line;
   const Normaliser normalise = make_normaliser(strip, norm.mean + piece.line, inverse,
                                                norm.scale + first, norm.shift + first);
-  const ChannelSums& sums = args.half == core::Half::second
-                                ? add_pieces(context, args, piece)
-                                : sum_gradients(context, args, strip, normalise);
+  const bool mapped = args.function != Activation::relu;
+  const ChannelSums& sums = args.half == core::Half::second ? add_pieces(context, args, piece)
+                            : mapped ? sum_mapped_gradients(context, args, strip, normalise)
+                                     : sum_gradients(context, args, strip, normalise);
   for (Index c = 0; args.half != core::Half::second && c < strip.width(); ++c) {
     norm.dshift[first + c] += static_cast<float>(sums.first[c]);
     norm.dscale[first + c] += static_cast<float>(sums.second[c] * inverse[c]);
@@ -317,9 +352,9 @@ void differentiate_piece(const Context& context, core::BatchNormBackward args, c
   if (norm.dx == nullptr || args.half == core::Half::first) {
     return;
   }
-  if (args.dresidual != nullptr) {
+  if (mapped || args.dresidual != nullptr) {
     // It holds the summed and masked gradient: one tensor to read instead of three.
-    args.dy = {args.dresidual};
+    args.dy = {mapped ? norm.dx : args.dresidual};
     args.relu = false;
   }
   const auto mean_of = [&](double sum) { return args.frozen ? 0 : sum / piece.run_positions; };

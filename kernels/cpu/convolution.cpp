@@ -41,6 +41,10 @@ void conv_weight_gradient(const Context& context, const core::ConvShape& shape, 
 }  // namespace
 
 void run(const Context& context, const core::Convolution& args) {
+  if (args.shape.groups > 1 || args.shape.window.dilated()) {
+    grouped::run(context, args);
+    return;
+  }
   if (args.folding.height > 0) {
     const Index count = args.shape.weight_elements();
     const std::span<float> folded = context.scratch.last(count);

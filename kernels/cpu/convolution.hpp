@@ -6,7 +6,13 @@
 
 namespace millrace::cpu {
 
-/// Products with the patch matrix. It takes any shape.
+/// Straight from the image, eight channels at a time. It takes any shape, and is for those with
+/// groups or a dilation, which the other methods do not take.
+namespace grouped {
+void run(const Context& context, const core::Convolution& args);
+}
+
+/// Products with the patch matrix.
 namespace im2col {
 void forward(const Context& context, const core::ConvShape& shape, const float* x, const float* w,
              float* y);

@@ -1,3 +1,4 @@
+#include "core/pointwise.hpp"
 #include "kernels/cpu/strip.hpp"
 
 namespace millrace::cpu {
@@ -53,6 +54,50 @@ void run(const Context& context, const core::ReluBackward& args) {
         dx[i] = y[i] > 0 ? gradient : 0;
       }
     });
+  });
+}
+
+void run(const Context& context, const core::Pointwise& args) {
+  const auto* x = static_cast<const float*>(args.x);
+  auto* result = static_cast<float*>(args.result);
+  const auto write = [&](auto value) {
+    parallel_for(context, args.count, 4, [=](Range range) {
+#pragma omp simd
+      for (Index i = range.begin; i < range.end; ++i) {
+        result[i] = value(i);
+      }
+    });
+  };
+  core::with_activation(
+      args.function, [&]<Activation kFunction>(std::integral_constant<Activation, kFunction>) {
+        if (args.dy.first == nullptr) {
+          write([=](Index i) { return core::tangent<kFunction>(x[i]).value; });
+          return;
+        }
+        with_terms(args.dy, [&](auto dy) {
+          write([=](Index i) { return dy(i) * core::tangent<kFunction>(x[i]).slope; });
+        });
+      });
+}
+
+void run(const Context& context, const core::Multiply& args) {
+  const Index channels = args.shape.channels;
+  const Index positions = args.shape.positions;
+  parallel_for(context, args.shape.samples * positions, channels, [=](Range range) {
+    for (Index position = range.begin; position < range.end; ++position) {
+      const float* x = static_cast<const float*>(args.x) + position * channels;
+      float* y = static_cast<float*>(args.y) + position * channels;
+      const float* factors = args.by_channel;
+      if (args.by_element != nullptr) {
+        factors = static_cast<const float*>(args.by_element) + position * channels;
+      } else if (args.by_sample != nullptr) {
+        factors = static_cast<const float*>(args.by_sample) + position / positions * channels;
+      }
+#pragma omp simd
+      for (Index c = 0; c < channels; ++c) {
+        y[c] = x[c] * factors[c];
+      }
+    }
   });
 }
 

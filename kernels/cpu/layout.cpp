@@ -132,4 +132,27 @@ void run(const Context& context, const core::UpsampleBackward& args) {
   });
 }
 
+void run(const Context& context, const core::Resample& args) {
+  const core::ImageShape from = args.image(args.backward);
+  const core::ImageShape to = args.image(!args.backward);
+  parallel_for(context, to.rows * to.height, 4 * to.width * to.channels, [=](Range lines) {
+    for (Index line = lines.begin; line < lines.end; ++line) {
+      const float* image = static_cast<const float*>(args.source) +
+                           line / to.height * from.height * from.width * from.channels;
+      for (int x = 0; x < to.width; ++x) {
+        float* sums = static_cast<float*>(args.result) + (line * to.width + x) * to.channels;
+        std::fill_n(sums, to.channels, 0.0F);
+        args.for_each_source(static_cast<int>(line % to.height), x,
+                             [&](int i, int j, float weight) {
+                               const float* pixel = image + (i * from.width + j) * from.channels;
+#pragma omp simd
+                               for (Index c = 0; c < to.channels; ++c) {
+                                 sums[c] += weight * pixel[c];
+                               }
+                             });
+      }
+    }
+  });
+}
+
 }  // namespace millrace::cpu

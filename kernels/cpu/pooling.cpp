@@ -165,7 +165,9 @@ void pool_mean(const core::PoolShape& shape, const Footprint& at, Index channel,
       }
     }
   }
-  const double share = 1.0 / shape.window.height / shape.window.width;
+  // A window that the image cuts short ends at that many taps from its start.
+  const double share =
+      1.0 / shape.area_from(shape.input.height - at.rows.end, shape.input.width - at.columns.end);
   for (int c = 0; c < kWidth; ++c) {
     y[c] = static_cast<float>(sums[c] * share);
   }
@@ -250,8 +252,19 @@ void run(const Context& context, const core::AveragePoolBackward& args) {
   const core::Terms dy = args.dy;
   auto* dx = static_cast<float*>(args.dx);
   const auto share = static_cast<float>(1.0 / shape.window.height / shape.window.width);
+  const core::ImageShape out = shape.output();
+  const core::Window& window = shape.window;
   with_terms(dy, [&](auto term) {
-    spread_gradient(context, shape, dx, [=](Index i, int) { return term(i) * share; });
+    if (window.extra_height + window.extra_width == 0) {
+      spread_gradient(context, shape, dx, [=](Index i, int) { return term(i) * share; });
+      return;
+    }
+    spread_gradient(context, shape, dx, [=](Index i, int) {
+      const Index pixel = i / out.channels;
+      return term(i) / shape.area_from(pixel / out.width % out.height * window.stride_height -
+                                           window.pad_height,
+                                       pixel % out.width * window.stride_width - window.pad_width);
+    });
   });
 }
 

@@ -1,7 +1,8 @@
 set(sources
   accumulate.cu add.cu architectures.cu average_pool.cu batch_norm_backward.cu batch_norm_forward.cu
-  batch_norm_variants.cu bias.cu convert_input.cu copy_columns.cu dropout.cu fold_norm.cu loss.cu
-  max_pool.cu norm.cu transpose.cu trial.cu update.cu upsample.cu)
+  batch_norm_variants.cu bias.cu convert_input.cu copy_columns.cu dropout.cu fold_norm.cu
+  group_norm.cu loss.cu max_pool.cu multiply.cu norm.cu pointwise.cu resample.cu transpose.cu
+  trial.cu update.cu upsample.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY MILLRACE_KERNEL_SOURCES ${sources})
 

@@ -7,8 +7,10 @@
 namespace millrace::cuda::kernels {
 namespace {
 
-__device__ __forceinline__ float area_of(const core::Window& window) {
-  return static_cast<float>(window.height) * static_cast<float>(window.width);
+/// Of the window that starts at this pixel.
+__device__ __forceinline__ float area_of(const Image& input, const core::Window& window, int top,
+                                         int left) {
+  return core::PoolShape{{1, input.height, input.width}, window}.area_from(top, left);
 }
 
 /// A thread makes one pack of y. It reads that pack's window and writes y once.
@@ -24,7 +26,9 @@ __global__ void __launch_bounds__(kBlockThreads)
         sums[i] += pack[i];
       }
     });
-    P::generate([&](int i) { return sums[i] / area_of(window); }).store(y, offset);
+    const float area = area_of(input, window, at.y * window.stride_height - window.pad_height,
+                               at.x * window.stride_width - window.pad_width);
+    P::generate([&](int i) { return sums[i] / area; }).store(y, offset);
   });
 }
 
@@ -34,17 +38,22 @@ __global__ void __launch_bounds__(kBlockThreads)
     average_pool_backward_kernel(Image input, Image output, core::Window window, core::Terms dy,
                                  void* dx) {
   for_each_pack<P>(input, [&](const Pixel& at, std::int64_t offset) {
+    const float whole = area_of(input, window, -window.pad_height, -window.pad_width);
     float sums[P::kWidth] = {};
     for_each_covering(
         output, window, at, [&](std::int64_t from) { return TermPacks<P>::load(dy, from); },
-        [&](int /*entry*/, const TermPacks<P>& terms) {
+        [&](int entry, const TermPacks<P>& terms) {
           const P total = terms.total(dy);
+          const float gain = window.extra_height + window.extra_width == 0
+                                 ? 1.0F
+                                 : whole / area_of(input, window, at.y - entry / window.width,
+                                                   at.x - entry % window.width);
 #pragma unroll
           for (int i = 0; i < P::kWidth; ++i) {
-            sums[i] += total[i];
+            sums[i] = fmaf(total[i], gain, sums[i]);
           }
         });
-    P::generate([&](int i) { return sums[i] / area_of(window); }).store(dx, offset);
+    P::generate([&](int i) { return sums[i] / whole; }).store(dx, offset);
   });
 }
 

@@ -10,12 +10,14 @@
 //   apply(thread, channels)     the second half, on the block's slabs
 
 #include "kernels/cuda/columns.cuh"
+#include "kernels/cuda/pointwise.cuh"
 #include "kernels/cuda/pooling.cuh"
 
 namespace millrace::cuda::kernels {
 
-/// What goes with the norm and its ReLU. Each is a kernel of its own.
-enum class Form : std::uint8_t { plain, joined, shortcut, pooled };
+/// What goes with the norm and its ReLU. Each is a kernel of its own. `mapped` has another function
+/// in the ReLU's place.
+enum class Form : std::uint8_t { plain, joined, shortcut, pooled, mapped };
 
 /// One channel's normalisation. Both directions use it, so the backward pass recomputes exactly the
 /// ReLU mask that the forward pass applied.
@@ -183,6 +185,8 @@ cudaError_t launch_form(const Queue& queue, Form form, NormSteps steps, const Ar
         return launch_norm<P>(queue, Direction<P, Form::joined>{args, more...}, steps);
       case Form::shortcut:
         return launch_norm<P>(queue, Direction<P, Form::shortcut>{args, more...}, steps);
+      case Form::mapped:
+        return launch_norm<P>(queue, Direction<P, Form::mapped>{args, more...}, steps);
       default:
         return launch_norm<P>(queue, Direction<P, Form::pooled>{args, more...}, steps);
     }

@@ -112,11 +112,23 @@ struct BackwardOperands {
                                            float (&g)[P::kWidth]) const {
     const bool saved = kForm == Form::shortcut || (kForm == Form::joined && args.mask != nullptr);
     const P total = upstream(args.dy);
+    if constexpr (kForm == Form::mapped) {
 #pragma unroll
-    for (int i = 0; i < P::kWidth; ++i) {
-      const bool passes =
-          saved ? (mask >> i & 1U) != 0 : channels[thread.slot(i)].normaliser(inputs[0][i]) > 0.0F;
-      g[i] = !args.relu || passes ? total[i] : 0.0F;
+      for (int i = 0; i < P::kWidth; ++i) {
+        g[i] = channels[thread.slot(i)].normaliser(inputs[0][i]);
+      }
+      map_values<true>(args.function, g);
+#pragma unroll
+      for (int i = 0; i < P::kWidth; ++i) {
+        g[i] *= total[i];
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < P::kWidth; ++i) {
+        const bool passes = saved ? (mask >> i & 1U) != 0
+                                  : channels[thread.slot(i)].normaliser(inputs[0][i]) > 0.0F;
+        g[i] = !args.relu || passes ? total[i] : 0.0F;
+      }
     }
   }
 };
@@ -234,10 +246,11 @@ struct NormBackward {
 
 cudaError_t run(const Queue& queue, const core::BatchNormBackward& args) {
   const bool joined = args.dy.second != nullptr || problem_of(args).residual;
-  const Form form = args.pool.input.channels > 0 ? Form::pooled
-                    : args.shortcut.x != nullptr ? Form::shortcut
-                    : joined                     ? Form::joined
-                                                 : Form::plain;
+  const Form form = args.pool.input.channels > 0        ? Form::pooled
+                    : args.shortcut.x != nullptr        ? Form::shortcut
+                    : args.function != Activation::relu ? Form::mapped
+                    : joined                            ? Form::joined
+                                                        : Form::plain;
   const bool applies = args.half != core::Half::first && args.norm.dx != nullptr;
   return launch_form<NormBackward>(queue, form, {args.half != core::Half::second, true, applies},
                                    args);

@@ -150,6 +150,15 @@ struct NormForward {
 
   __device__ __forceinline__ P result(const Thread& thread, const Channels& channels, const P& x,
                                       P residual) const {
+    if constexpr (kForm == Form::mapped) {
+      float values[P::kWidth];
+#pragma unroll
+      for (int i = 0; i < P::kWidth; ++i) {
+        values[i] = channels[0][thread.slot(i)](x[i]);
+      }
+      map_values<false>(args.function, values);
+      return P::generate([&](int i) { return values[i]; });
+    }
     if constexpr (kForm == Form::shortcut) {
       residual = P::generate([&](int i) { return channels[1][thread.slot(i)](residual[i]); });
     }
@@ -165,7 +174,7 @@ struct NormForward {
       pool(thread, channels);
     } else {
       const void* second = kForm == Form::shortcut ? args.shortcut.x : args.residual;
-      thread.template walk_back<(kJoins ? 4 : 8)>(
+      thread.template walk_back<(kForm == Form::plain ? 8 : 4)>(
           thread.columns.piece(blockIdx.z),
           [&](std::int64_t at) {
             return Both<P, P>{P::load(args.norm.x, thread.offset(at)),
@@ -234,10 +243,11 @@ struct NormForward {
 }  // namespace
 
 cudaError_t run(const Queue& queue, const core::BatchNormForward& args) {
-  const Form form = args.pool.input.channels > 0 ? Form::pooled
-                    : args.shortcut.x != nullptr ? Form::shortcut
-                    : args.residual != nullptr   ? Form::joined
-                                                 : Form::plain;
+  const Form form = args.pool.input.channels > 0        ? Form::pooled
+                    : args.shortcut.x != nullptr        ? Form::shortcut
+                    : args.residual != nullptr          ? Form::joined
+                    : args.function != Activation::relu ? Form::mapped
+                                                        : Form::plain;
   const bool measures = args.mode != Mode::evaluate;
   const core::Runs& runs = args.shape.runs;
   return launch_form<NormForward>(

@@ -100,6 +100,26 @@ using ScalarOf = Pack<typename P::Element, 1>;
 template <typename P>
 using BytesOf = Pack<std::uint8_t, P::kWidth>;
 
+/// One fp32 parameter for each element of a pack.
+template <typename P>
+struct Floats {
+  static constexpr int kEach = P::kWidth < 4 ? P::kWidth : 4;
+  Pack<float, kEach> parts[P::kWidth / kEach];
+
+  static __device__ __forceinline__ Floats load(const float* base, std::int64_t offset) {
+    Floats floats;
+#pragma unroll
+    for (int part = 0; part < P::kWidth / kEach; ++part) {
+      floats.parts[part] = Pack<float, kEach>::load(base, offset + part * kEach);
+    }
+    return floats;
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    return parts[i / kEach][i % kEach];
+  }
+};
+
 /// Both parts of a gradient, as loaded.
 template <typename P>
 struct TermPacks {

@@ -3,7 +3,7 @@ find_package(CLI11 REQUIRED)
 # All but main, so that the tests can link the same code to the simulated GPU.
 millrace_library(millrace_cli
   SOURCES console.cpp interrupt.cpp job.cpp profiling.cpp program.cpp ranks.cpp report.cpp
-          commands/bench.cpp commands/devices.cpp commands/eval.cpp commands/plan.cpp
+          commands/bench.cpp commands/devices.cpp commands/eval.cpp commands/export.cpp commands/plan.cpp
           commands/predict.cpp commands/scaling.cpp commands/selftest.cpp commands/sweep.cpp
           commands/train.cpp flags/groups.cpp flags/parser.cpp flags/resume.cpp flags/stored_run.cpp
   LINKS millrace_host CLI11::CLI11 ${MILLRACE_FMT} nlohmann_json::nlohmann_json)

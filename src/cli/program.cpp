@@ -48,13 +48,15 @@ std::vector<support::NamedFile> inputs_of(const Request& request) {
   const ClassifierOptions& classifier = request.classifier;
   std::vector<support::NamedFile> inputs =
       support::member_files({"--weights", classifier.weights}, request.placement.members);
-  inputs.insert(inputs.end(),
-                {{"--weights", classifier.weights},
-                 {"--resume", request.training.resume},
-                 {"--data", classifier.data == kSyntheticData ? "" : classifier.data},
-                 {"--class-names", request.class_names_file},
-                 {"--profile", request.profile.path},
-                 {"--schedule", request.plan.custom_schedule ? request.plan.schedule : ""}});
+  inputs.insert(
+      inputs.end(),
+      {{"--weights", classifier.weights},
+       {"--model", support::names_onnx_file(classifier.model.name) ? classifier.model.name : ""},
+       {"--resume", request.training.resume},
+       {"--data", classifier.data == kSyntheticData ? "" : classifier.data},
+       {"--class-names", request.class_names_file},
+       {"--profile", request.profile.path},
+       {"--schedule", request.plan.custom_schedule ? request.plan.schedule : ""}});
   // Any file of weights beside an index may be one of its shards.
   const std::filesystem::path weights = classifier.weights;
   std::error_code no_folder;
@@ -80,7 +82,8 @@ std::vector<std::unique_ptr<support::HeldFile>> claim_outputs(const Request& req
                                             {"--save-schedule", output.save_schedule},
                                             {"--trace", output.trace},
                                             {"--report", output.report},
-                                            {"--csv", output.csv}};
+                                            {"--csv", output.csv},
+                                            {"--output", output.onnx}};
   const TrainingOptions& training = request.training;
   std::vector<support::NamedFile> all =
       support::training_outputs(training.save, training.save_best, request.placement.members,
@@ -100,10 +103,11 @@ void set_vendor_variables(const Request& request) {
 }
 
 int run_command(int argc, const char* const* argv, Gpus gpus, Request& request, Console& console) {
-  const std::vector<Command> commands{
-      train_command(request),   eval_command(request),    predict_command(request),
-      bench_command(request),   plan_command(request),    sweep_command(request),
-      scaling_command(request), devices_command(request), selftest_command(request)};
+  const std::vector<Command> commands{train_command(request),   eval_command(request),
+                                      predict_command(request), export_command(request),
+                                      bench_command(request),   plan_command(request),
+                                      sweep_command(request),   scaling_command(request),
+                                      devices_command(request), selftest_command(request)};
   const auto named = std::ranges::find(commands, argc > 1 ? argv[1] : "", &Command::name);
   const Joins rule = named == commands.end() ? Joins::never : named->joins;
   const int rank = launched_rank().value_or(0);

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include <millrace/layer.hpp>
+#include <millrace/model.hpp>
 
 #include "core/runs.hpp"
 #include "core/shapes.hpp"
@@ -106,6 +107,8 @@ struct BatchNormForward {
   Half half = Half::both;
   PieceSums* table = nullptr;  ///< The first half writes all of its rank's part.
   NormVariant variant = NormVariant::fastest;
+  /// What `relu` applies. Any other than ReLU goes with no residual, shortcut or pooling.
+  Activation function = Activation::relu;
 };
 
 struct NormGradient {
@@ -137,6 +140,7 @@ struct BatchNormBackward {
   Half half = Half::both;
   PieceSums* table = nullptr;
   NormVariant variant = NormVariant::fastest;
+  Activation function = Activation::relu;
 };
 
 /// What a convolution does to its result before storing it: + a residual, + a bias, a ReLU.

@@ -25,10 +25,11 @@ class Interface {
 /// Every backend has a `run` for each of these.
 using Primitive =
     std::variant<Convolution, Linear, AddBias, BiasGradient, BatchNormForward, BatchNormBackward,
-                 NormalisedConvolution, Add, ReluBackward, MaxPoolForward, MaxPoolBackward,
-                 AveragePoolForward, AveragePoolBackward, UpsampleForward, UpsampleBackward,
-                 Transpose, InputConversion, ColumnCopy, DropoutForward, DropoutBackward,
-                 CrossEntropy, MeanSquaredError, SliceSquares, Sum, Update>;
+                 NormalisedConvolution, Add, ReluBackward, Pointwise, Multiply, ProductSums,
+                 GroupNorm, Resample, MaxPoolForward, MaxPoolBackward, AveragePoolForward,
+                 AveragePoolBackward, UpsampleForward, UpsampleBackward, Transpose, InputConversion,
+                 ColumnCopy, DropoutForward, DropoutBackward, CrossEntropy, MeanSquaredError,
+                 SliceSquares, Sum, Update>;
 
 struct ConvEngine {
   std::string name;

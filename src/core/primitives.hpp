@@ -9,6 +9,7 @@
 // on a 256-byte boundary. No output overlaps an input, unless the primitive says so.
 
 #include <millrace/layer.hpp>
+#include <millrace/model.hpp>
 
 #include "core/shapes.hpp"
 
@@ -71,6 +72,90 @@ struct ReluBackward {
   void* dx = nullptr;
 };
 
+/// result = function(x) or, if dy is given, dy times the function's slope at x.
+struct Pointwise {
+  static constexpr const char* kName = "pointwise";
+  std::int64_t count = 0;
+  Activation function{};
+  const void* x = nullptr;
+  Terms dy;
+  void* result = nullptr;
+};
+
+/// y = x times the one factor that is given.
+struct Multiply {
+  static constexpr const char* kName = "multiply";
+  GroupShape shape;
+  const void* x = nullptr;
+  void* y = nullptr;
+  const void* by_element = nullptr;   ///< Shaped like x.
+  const void* by_sample = nullptr;    ///< [samples][channels].
+  const float* by_channel = nullptr;  ///< [channels].
+};
+
+/// The sums of dy * x over the positions: the gradient of a factor that they share.
+struct ProductSums {
+  static constexpr const char* kName = "product_sums";
+  GroupShape shape;
+  const void* dy = nullptr;
+  const void* x = nullptr;
+  void* by_sample = nullptr;    ///< Either this, [samples][channels],
+  float* by_channel = nullptr;  ///< or this, to which the sums of all samples are added.
+  /// Optional, with `by_channel`: x is first normalised by these, which are [samples][groups].
+  const float* mean = nullptr;
+  const float* inverse_deviation = nullptr;
+};
+
+/// Normalises each group of each sample, or if dy is given, computes the gradient of x.
+struct GroupNorm {
+  static constexpr const char* kName = "group_norm";
+  GroupShape shape;
+  float epsilon = 0;
+  const void* x = nullptr;
+  const void* dy = nullptr;
+  const float* scale = nullptr;  ///< [channels]. Optional, together with the shift.
+  const float* shift = nullptr;
+  /// [samples][groups]. The forward pass writes both if they are given, and the other reads them.
+  float* mean = nullptr;
+  float* inverse_deviation = nullptr;
+  void* result = nullptr;
+};
+
+/// Resizes, pads or crops images. Going backward, the source is the gradient of the maps' outputs,
+/// and the result that of their inputs.
+struct Resample {
+  static constexpr const char* kName = "resample";
+  std::int64_t rows = 0;
+  std::int64_t channels = 0;
+  AxisMap down;
+  AxisMap across;
+  bool backward = false;
+  const void* source = nullptr;
+  void* result = nullptr;
+
+  [[nodiscard]] constexpr ImageShape image(bool of_outputs) const {
+    return {rows, of_outputs ? down.outputs : down.inputs,
+            of_outputs ? across.outputs : across.inputs, channels};
+  }
+
+  /// Calls visit(line, column, weight) for each pixel of the source that a result's pixel draws on.
+  template <typename Visit>
+  MILLRACE_HOST_DEVICE constexpr void for_each_source(int y, int x, Visit visit) const {
+    const AxisMap::Span lines = backward ? down.outputs_of(y) : down.inputs_of(y);
+    const AxisMap::Span columns = backward ? across.outputs_of(x) : across.inputs_of(x);
+    for (int line = lines.first; line < lines.end; ++line) {
+      const float share = backward ? down.weight(line, y) : down.weight(y, line);
+      for (int column = columns.first; share > 0 && column < columns.end; ++column) {
+        const float weight =
+            share * (backward ? across.weight(column, x) : across.weight(x, column));
+        if (weight > 0) {
+          visit(line, column, weight);
+        }
+      }
+    }
+  }
+};
+
 struct MaxPoolForward {
   static constexpr const char* kName = "max_pool_forward";
   PoolShape shape;
@@ -88,7 +173,7 @@ struct MaxPoolBackward {
   void* dx = nullptr;
 };
 
-/// Divides by the whole window, padding included.
+/// Divides by PoolShape::area_from, so the padding counts.
 struct AveragePoolForward {
   static constexpr const char* kName = "average_pool_forward";
   PoolShape shape;

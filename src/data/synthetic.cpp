@@ -16,7 +16,7 @@ class SyntheticDataset final : public Dataset {
   [[nodiscard]] std::vector<Field> fields() const override {
     const Size2d size = options_.image_size;
     return {{"images", DType::uint8, {size.height, size.width, options_.channels}},
-            {"labels", DType::int64, {}}};
+            {"labels", DType::int64, options_.label_shape}};
   }
   [[nodiscard]] std::int64_t classes() const override { return options_.classes; }
 
@@ -28,7 +28,9 @@ class SyntheticDataset final : public Dataset {
   void read(const RowRequest& request,
             std::span<const std::span<std::byte>> destinations) const override {
     const std::uint64_t label = draw(Use::label, request.row) % options_.classes;
-    std::memcpy(destinations[1].data(), &label, sizeof(label));
+    for (std::size_t at = 0; at < destinations[1].size(); at += sizeof(label)) {
+      std::memcpy(destinations[1].data() + at, &label, sizeof(label));
+    }
 
     const std::uint64_t pattern = draw(Use::pattern, label);
     const std::uint64_t noise = draw(Use::noise, request.row);

@@ -1,5 +1,5 @@
-set(layers batch_norm concat conv2d custom custom_signature dropout flatten input linear loss
-           normalised_conv pool sum upsample)
+set(layers batch_norm concat conv2d custom custom_signature dropout flatten group_norm input
+           linear loss multiply normalised_conv pointwise pool resample sum upsample)
 list(TRANSFORM layers REPLACE "(.+)" "layers/\\1.cpp")
 
 millrace_library(millrace_nn

@@ -21,7 +21,7 @@ void Layer::run(PassKind kind, const Pass& pass) const {
 }
 
 core::Window make_window(const core::ImageShape& input, Size2d kernel, Size2d stride,
-                         Size2d padding) {
+                         Size2d padding, Size2d dilation) {
   if (std::min({kernel.height, kernel.width, stride.height, stride.width}) < 1 ||
       std::min(padding.height, padding.width) < 0) {
     support::fail(
@@ -29,12 +29,17 @@ core::Window make_window(const core::ImageShape& input, Size2d kernel, Size2d st
         "1 or more and a padding of 0 or more",
         kernel.height, kernel.width, stride.height, stride.width, padding.height, padding.width);
   }
-  if (kernel.height > input.height + 2 * std::int64_t{padding.height} ||
-      kernel.width > input.width + 2 * std::int64_t{padding.width}) {
-    support::fail("the kernel {}x{} is larger than its {}x{} input; use larger images or padding",
-                  kernel.height, kernel.width, input.height, input.width);
+  if (std::min(dilation.height, dilation.width) < 1) {
+    support::fail("the dilation is {}x{}; use 1 or more", dilation.height, dilation.width);
   }
-  return {kernel.height, kernel.width, stride.height, stride.width, padding.height, padding.width};
+  if (core::Window::slack(input.height, kernel.height, padding.height, dilation.height) < 0 ||
+      core::Window::slack(input.width, kernel.width, padding.width, dilation.width) < 0) {
+    support::fail("the kernel {}x{} is larger than its {}x{} input; use larger images or padding",
+                  std::int64_t{kernel.height - 1} * dilation.height + 1,
+                  std::int64_t{kernel.width - 1} * dilation.width + 1, input.height, input.width);
+  }
+  return {kernel.height,  kernel.width,  stride.height,   stride.width,
+          padding.height, padding.width, dilation.height, dilation.width};
 }
 
 core::ImageShape image_row(const Shape& shape) {

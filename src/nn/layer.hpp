@@ -19,7 +19,7 @@ using core::PassKind;
 /// A parameter or a running statistic. `shape` is PyTorch's, and `strides` say where each of its
 /// elements lies among the `stored` ones. The rest of those are zero.
 struct StateSpec {
-  std::string name;  ///< Within the layer: "weight".
+  std::string name;  ///< Within the layer: "weight". If empty, it has the layer's own name.
   Shape shape;
   Shape strides;
   std::int64_t stored = 0;
@@ -54,8 +54,14 @@ struct Reads {
   bool key = false;
 };
 
-struct ReluRecipe {};
 struct AddRecipe {};
+struct MultiplyRecipe {};
+struct FlattenRecipe {};
+struct ConcatRecipe {};
+
+struct DropoutRecipe {
+  float probability = 0;
+};
 
 struct NormRecipe {
   BatchNormOptions options;
@@ -64,16 +70,27 @@ struct NormRecipe {
   bool relu = false;
   /// The second input goes through a norm of its own, whose state follows this one's.
   std::optional<BatchNormOptions> shortcut{};
-  core::PoolShape pool{};  ///< Max pooling after the ReLU, if it has channels.
+  core::PoolShape pool{};                  ///< Max pooling after the ReLU, if it has channels.
+  Activation function = Activation::relu;  ///< See core::BatchNormForward.
+
+  [[nodiscard]] bool maps() const { return function != Activation::relu; }
 };
 
 struct MaxPoolRecipe {
   core::PoolShape shape;
 };
 
-/// What `fuse` needs in order to recognise a layer and build it again in another form.
-using Recipe = std::variant<std::monostate, InputOptions, Conv2dOptions, NormRecipe, ReluRecipe,
-                            AddRecipe, MaxPoolRecipe, CrossEntropyOptions>;
+struct AveragePoolRecipe {
+  core::PoolShape shape;
+};
+
+/// What a layer computes, for `fuse` to build it again in another form, and for exporting it. A
+/// user's layer has none.
+using Recipe =
+    std::variant<std::monostate, InputOptions, Conv2dOptions, LinearOptions, NormRecipe,
+                 GroupNormOptions, LayerNormOptions, Activation, AddRecipe, MultiplyRecipe,
+                 ScaleOptions, MaxPoolRecipe, AveragePoolRecipe, FlattenRecipe, DropoutRecipe,
+                 ConcatRecipe, Resizing, Margins, CrossEntropyOptions>;
 
 /// What a pass costs per row, beyond moving each of its operands once.
 struct PassCost {
@@ -91,6 +108,7 @@ struct Signature {
   std::vector<StateSpec> statistics;
   std::vector<SavedSpec> saved;
   bool always_saves = false;    ///< It gets the saved tensors also when evaluating.
+  bool folds_weights = false;   ///< It is a convolution that reads a folded image.
   bool counts_batches = false;  ///< Its state has PyTorch's num_batches_tracked.
   /// Above 0 if it takes statistics over runs of rows: the size of its sums for one piece.
   std::int64_t piece_sum_bytes = 0;
@@ -167,7 +185,7 @@ using LayerPointer = std::shared_ptr<const Layer>;
 
 /// Throws InvalidArgument unless the window fits the image that it slides over.
 core::Window make_window(const core::ImageShape& input, Size2d kernel, Size2d stride,
-                         Size2d padding);
+                         Size2d padding, Size2d dilation = 1);
 
 /// Throws InvalidArgument unless `shape` is {height, width, channels}.
 core::ImageShape image_row(const Shape& shape);

@@ -2,7 +2,26 @@
 
 #include <array>
 
+#include "nn/head.hpp"
 #include "support/text.hpp"
+
+void millrace::nn::add_head(Model& model, Value logits, const models::Options& options) {
+  model.output("logits", logits);
+  const bool mse = options.loss == models::Loss::mse;
+  if (options.label_smoothing != 0 && (options.custom_loss || mse)) {
+    support::fail("label smoothing is for the built-in cross-entropy; leave it out with this loss");
+  }
+  Shape positions = model.shape(logits);
+  positions.pop_back();
+  if (options.custom_loss) {
+    options.custom_loss(model, logits);
+  } else if (mse) {
+    model.mse(logits, model.labels("labels", positions));
+  } else {
+    model.cross_entropy(logits, model.labels("labels", positions),
+                        {.label_smoothing = options.label_smoothing});
+  }
+}
 
 namespace millrace::models {
 namespace {
@@ -17,19 +36,7 @@ void add_classifier(Model& model, const std::string& name, Value features, const
   if (options.classes < 1) {
     support::fail("a classifier with {} classes is not possible; use 1 or more", options.classes);
   }
-  const Value logits = model.linear(name, features, {.features = options.classes});
-  model.output("logits", logits);
-  if (options.label_smoothing != 0 && (options.custom_loss || options.loss == Loss::mse)) {
-    support::fail("label smoothing is for the built-in cross-entropy; leave it out with this loss");
-  }
-  if (options.custom_loss) {
-    options.custom_loss(model, logits);
-  } else if (options.loss == Loss::mse) {
-    model.mse(logits, model.labels("labels"));
-  } else {
-    model.cross_entropy(logits, model.labels("labels"),
-                        {.label_smoothing = options.label_smoothing});
-  }
+  nn::add_head(model, model.linear(name, features, {.features = options.classes}), options);
 }
 
 struct ConvUnit {

@@ -39,12 +39,18 @@ void require_all_used(const Network& network, const std::vector<std::vector<int>
   }
 }
 
+bool is_plain_conv(const Node& node) {
+  const auto* conv = node.recipe<Conv2dOptions>();
+  return conv != nullptr && conv->groups == 1 && !conv->transposed && conv->dilation.height == 1 &&
+         conv->dilation.width == 1;
+}
+
 void lay_out_images(Network& network, const std::vector<std::vector<int>>& uses,
                     Precision precision) {
   for (const int index : network.indices(NodeKind::input)) {
     Node& input = network.nodes[index];
     const auto is_conv = [&](int use) {
-      return network.nodes[use].recipe<Conv2dOptions>() != nullptr;
+      return use != kOutputUse && is_plain_conv(network.nodes[use]);
     };
     if (!std::all_of(uses[index].begin(), uses[index].end(), is_conv)) {
       continue;
@@ -61,7 +67,8 @@ void lay_out_images(Network& network, const std::vector<std::vector<int>>& uses,
   }
 }
 
-/// Merges each batch norm, add and ReLU that can run as one layer into the last of their nodes.
+/// Merges each batch norm, add and ReLU that can run as one layer into the last of their nodes, and
+/// likewise a batch norm and any other pointwise function.
 /// Returns which nodes are left.
 std::vector<bool> merge_layers(Network& network, const std::vector<std::vector<int>>& uses) {
   std::vector<bool> kept(network.nodes.size(), true);
@@ -69,13 +76,16 @@ std::vector<bool> merge_layers(Network& network, const std::vector<std::vector<i
   const auto open = [&](int index) { return uses[index].size() == 1 && !has_relu[index]; };
   for (int index = 0; index < network.size(); ++index) {
     Node& node = network.nodes[index];
-    const bool relu = node.recipe<ReluRecipe>() != nullptr;
+    const Activation* function = node.recipe<Activation>();
+    const bool relu = function != nullptr;
     const auto head = std::find_if(node.inputs.begin(), node.inputs.end(), [&](int input) {
       const Node& source = network.nodes[input];
       const bool norm = source.recipe<NormRecipe>() != nullptr;
-      return open(input) &&
-             (relu ? norm || source.recipe<AddRecipe>() != nullptr
-                   : node.recipe<AddRecipe>() != nullptr && norm && source.absorbed.empty());
+      if (relu && *function == Activation::relu) {
+        return open(input) && (norm || source.recipe<AddRecipe>() != nullptr);
+      }
+      return open(input) && norm && source.absorbed.empty() &&
+             (relu || node.recipe<AddRecipe>() != nullptr);
     });
     if (head == node.inputs.end()) {
       continue;
@@ -86,9 +96,14 @@ std::vector<bool> merge_layers(Network& network, const std::vector<std::vector<i
       fused.inputs.push_back(node.inputs[head == node.inputs.begin() ? 1 : 0]);
     }
     const auto* norm = fused.recipe<NormRecipe>();
-    fused.layer = norm != nullptr ? make_batch_norm(fused.shape(), {norm->options, norm->frozen,
-                                                                    fused.inputs.size() == 2, relu})
-                                  : make_sum(fused.shape(), 2, true);
+    fused.layer =
+        norm != nullptr
+            ? make_batch_norm(fused.shape(), {.options = norm->options,
+                                              .frozen = norm->frozen,
+                                              .residual = fused.inputs.size() == 2,
+                                              .relu = relu,
+                                              .function = relu ? *function : Activation::relu})
+            : make_sum(fused.shape(), 2, true);
     fused.absorbed.push_back(node.name);
     has_relu[index] = relu;
     node = std::move(fused);
@@ -121,14 +136,13 @@ void mark_followers(Network& network, bool inference_only) {
   for (int index = 0; index < network.size(); ++index) {
     const Node& node = network.nodes[index];
     const auto* norm = node.recipe<NormRecipe>();
-    if (norm == nullptr || !(inference_only || (norm->frozen && !node.needs_gradient))) {
+    if (norm == nullptr || norm->maps() ||
+        !(inference_only || (norm->frozen && !node.needs_gradient))) {
       continue;
     }
     Node& source = network.nodes[node.inputs[0]];
-    const auto* conv = source.recipe<Conv2dOptions>();
-    // A stem that folds its weights has something saved.
-    if (conv != nullptr && !conv->bias && source.signature().saved.empty() &&
-        uses[node.inputs[0]].size() == 1) {
+    if (is_plain_conv(source) && !source.recipe<Conv2dOptions>()->bias &&
+        !source.signature().folds_weights && uses[node.inputs[0]].size() == 1) {
       source.follows = index;
     }
   }
@@ -137,7 +151,8 @@ void mark_followers(Network& network, bool inference_only) {
 /// What `outer` becomes if it takes in the norm that makes its last input. Nothing if it cannot.
 std::optional<NormRecipe> recipe_with(const Node& outer, NormRecipe inner) {
   if (const auto* pool = outer.recipe<MaxPoolRecipe>();
-      pool != nullptr && core::norm_can_pool(pool->shape.window) && inner.relu && !inner.residual) {
+      pool != nullptr && core::norm_can_pool(pool->shape.window) && inner.relu && !inner.maps() &&
+      !inner.residual) {
     inner.pool = pool->shape;
     return inner;
   }

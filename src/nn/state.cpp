@@ -76,7 +76,7 @@ void draw(const Initializer& initializer, std::uint64_t key, std::span<float> va
 }  // namespace
 
 std::string state_name(const Node& node, const StateSpec& spec) {
-  return node.name + "." + spec.name;
+  return spec.name.empty() ? node.name : node.name + "." + spec.name;
 }
 
 std::string counter_name(const Node& node) {

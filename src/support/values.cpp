@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstring>
+#include <filesystem>
 #include <optional>
 
 #include "support/text.hpp"
@@ -150,6 +152,10 @@ Interpolation parse_interpolation(const std::string& text) {
 
 std::string interpolation_text(Interpolation interpolation) {
   return interpolation == Interpolation::bilinear ? "bilinear" : "bicubic";
+}
+
+bool names_onnx_file(const std::string& model) {
+  return ::strcasecmp(std::filesystem::path(model).extension().c_str(), ".onnx") == 0;
 }
 
 }  // namespace millrace::support

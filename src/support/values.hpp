@@ -39,4 +39,7 @@ std::size_t parse_choice(const std::string& text, const std::vector<std::string>
 
 std::string interpolation_text(Interpolation interpolation);
 
+/// Whether the name of a model is a path that ends in ".onnx", in either case.
+bool names_onnx_file(const std::string& model);
+
 }  // namespace millrace::support

@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
+
+#include <millrace/onnx.hpp>
 
 #include "data/class_names.hpp"
 #include "support/file.hpp"
+#include "support/json.hpp"
 #include "support/text.hpp"
 #include "support/values.hpp"
 #include "train/description.hpp"
@@ -28,7 +32,8 @@ ModelDescription combined(ModelDescription asked, const ModelDescription& stored
       own = other;
     }
   };
-  fill(asked.name, stored.name);
+  asked.name = stored.onnx_digest.empty() && !asked.name.empty() ? asked.name : stored.name;
+  asked.onnx_digest = stored.onnx_digest;
   asked.image_size = asked.image_size ? asked.image_size : stored.image_size;
   fill(asked.channels, stored.channels);
   fill(asked.classes, stored.classes);
@@ -39,18 +44,59 @@ ModelDescription combined(ModelDescription asked, const ModelDescription& stored
   return asked;
 }
 
-Splits make_synthetic_data(const ClassifierOptions& options, ModelDescription& model) {
-  if (options.augment) {
-    support::tell(options.on_warning, "synthetic data is not augmented");
-  }
+/// The description's sizes, or else those that are usual for the model.
+models::Options sizes_of(const ModelDescription& model) {
   const models::Options usual =
-      takes_any_image_size(model.name)
-          ? models::Options()
-          : models::Options{.image_size = 28, .channels = 1, .classes = 10};
+      model.name == "mlp" || model.name == "cnn"
+          ? models::Options{.image_size = 28, .channels = 1, .classes = 10}
+          : models::Options();
+  return {.image_size = model.image_size.value_or(usual.image_size),
+          .channels = model.channels.value_or(usual.channels),
+          .classes = model.classes.value_or(usual.classes),
+          .widths = model.widths};
+}
+
+Model build_model(const ClassifierOptions& options, const ModelDescription& model,
+                  const training::DescribedWeights& stored, const InputOptions& input) {
+  const models::Options sizes = sizes_of(model);
+  if (!support::names_onnx_file(model.name)) {
+    return models::by_name(model.name,
+                           {sizes.image_size, sizes.channels, sizes.classes, input, options.loss,
+                            sizes.widths, options.label_smoothing, options.custom_loss});
+  }
+  if (model.channels != stored.description.channels) {
+    support::fail("'{}' fixes the channels of its images; leave --channels out", model.name);
+  }
+  return read_onnx(model.name, {sizes.image_size,
+                                sizes.classes == stored.onnx_classes ? std::nullopt : model.classes,
+                                input, options.loss, options.label_smoothing, options.custom_loss})
+      .model;
+}
+
+Splits make_synthetic_data(const ClassifierOptions& options, const ModelDescription& model,
+                           const Shape& label_shape = {}) {
+  const models::Options sizes = sizes_of(model);
   return {.train = synthetic_dataset({.rows = options.synthetic_rows,
-                                      .image_size = model.image_size.value_or(usual.image_size),
-                                      .channels = model.channels.value_or(usual.channels),
-                                      .classes = model.classes.value_or(usual.classes)})};
+                                      .image_size = sizes.image_size,
+                                      .channels = sizes.channels,
+                                      .classes = sizes.classes,
+                                      .label_shape = label_shape})};
+}
+
+/// Of the files that `open_dataset` reads, none has a label for each pixel.
+void fit_labels(const ClassifierOptions& options, Classifier& classifier) {
+  for (const Field& field : classifier.model.fields()) {
+    if (options.custom_loss || field.name != "labels" || field.shape.empty()) {
+      continue;
+    }
+    if (options.data != kSyntheticData) {
+      support::fail(
+          "'{}' gives a class for each pixel, and '{}' has one for each image; use --data {}, or "
+          "train it from C++ with a Dataset of your own",
+          classifier.description.name, options.data, kSyntheticData);
+    }
+    classifier.data = make_synthetic_data(options, classifier.description, field.shape);
+  }
 }
 
 Splits open_stored_data(const ClassifierOptions& options, const ModelDescription& model,
@@ -158,12 +204,13 @@ InputOptions choose_input(const ClassifierOptions& options, const ModelDescripti
   return input;
 }
 
-void check_last_layer(const ClassifierOptions& options, const training::DescribedWeights& stored,
+void check_last_layer(ClassifierOptions options, const training::DescribedWeights& stored,
                       const ModelDescription& model, const Dataset& data) {
   const std::optional<std::int64_t> outputs = stored.description.classes;
-  if (!outputs) {
+  if (!outputs || stored.members.empty()) {
     return;
   }
+  options.weights = options.weights.empty() ? model.name : options.weights;
   if (outputs != model.classes) {
     support::fail("'{}' has {} classes in its {}, not {}; leave --classes out{}", options.weights,
                   *outputs, stored.last_layer, model.classes.value_or(0),
@@ -190,7 +237,8 @@ void Classifier::load_weights(Members members) const {
 }
 
 Classifier open_classifier(const ClassifierOptions& options) {
-  if (options.unlabelled && options.weights.empty()) {
+  if (options.unlabelled && options.weights.empty() &&
+      !support::names_onnx_file(options.model.name)) {
     support::fail("there are no weights to classify with; add --weights with a safetensors file");
   }
   if (options.unlabelled && options.purpose != Purpose::evaluate) {
@@ -199,22 +247,19 @@ Classifier open_classifier(const ClassifierOptions& options) {
     return open_classifier(evaluating);
   }
   const bool resumes = support::exists(options.resume);
-  training::DescribedWeights stored;
-  if (resumes) {
-    stored.description = read_description(options.resume);
-  } else if (!options.weights.empty()) {
-    stored = training::read_described_weights(options);
-  } else if (options.replace_classifier) {
-    support::fail("--replace-classifier keeps the other layers of some weights; add --weights");
-  }
+  training::DescribedWeights stored = training::read_described_weights(options, resumes);
   ModelDescription model = combined(options.model, stored.description);
   if (model.name.empty()) {
-    support::fail("no model was named; add --model with one of {}", support::join(models::names()));
+    support::fail("no model was named; add --model with an ONNX file, or one of {}",
+                  support::join(models::names()));
   }
   if (options.data.empty()) {
     support::fail("no data was named; add --data with {}",
                   options.unlabelled ? "an image, or a folder of them"
                                      : fmt::format("a path, or --data {}", kSyntheticData));
+  }
+  if (options.augment && options.data == kSyntheticData) {
+    support::tell(options.on_warning, "synthetic data is not augmented");
   }
   const Splits data = options.data == kSyntheticData && !options.unlabelled
                           ? make_synthetic_data(options, model)
@@ -228,15 +273,41 @@ Classifier open_classifier(const ClassifierOptions& options) {
   model.crop_fraction = data.crop_fraction;
   model.interpolation = model.interpolation.value_or(Interpolation::bilinear);
   model.class_names = data.train->class_names();
-  return {.description = model,
-          .model =
-              models::by_name(model.name, {model.image_size.value(), model.channels.value(),
-                                           model.classes.value(), input, options.loss, model.widths,
-                                           options.label_smoothing, options.custom_loss}),
-          .data = data,
-          .weights = std::move(stored.members),
-          .load_options = options.replace_classifier ? LoadOptions{.skip = {stored.last_layer}}
-                                                     : LoadOptions()};
+  Classifier classifier{.description = model,
+                        .model = build_model(options, model, stored, input),
+                        .data = data,
+                        .weights = std::move(stored.members),
+                        .load_options = options.replace_classifier
+                                            ? LoadOptions{.skip = {stored.last_layer}}
+                                            : LoadOptions()};
+  fit_labels(options, classifier);
+  return classifier;
+}
+
+void export_classifier(const ClassifierOptions& options, const std::string& path) {
+  if (options.weights.empty() || path.empty()) {
+    support::fail("an export needs --weights with a safetensors file, and --output");
+  }
+  const training::DescribedWeights stored = training::read_described_weights(options, false);
+  ModelDescription model = combined(options.model, stored.description);
+  if (support::same_file(path, model.name)) {
+    support::fail(
+        "'{}' is the network from which the weights were trained; choose another --output", path);
+  }
+  const Model network = build_model(options, model, stored, {});
+  std::map<std::string, std::string> metadata;
+  if (stored.description.input_dtype) {
+    model.name = std::filesystem::path(model.name).filename();  // Its folder is nobody's business.
+    model.onnx_digest.clear();
+    model.input_dtype = stored.description.input_dtype;
+    model.mean = stored.description.mean;
+    model.deviation = stored.description.deviation;
+    metadata = to_metadata(model);
+    metadata.erase("format");
+  } else if (!model.class_names.empty()) {
+    metadata["class_names"] = nlohmann::json(model.class_names).dump();
+  }
+  write_onnx(path, network, stored.members.front(), metadata);
 }
 
 }  // namespace millrace

@@ -55,6 +55,9 @@ ModelDescription parse_own_metadata(const Metadata& metadata) {
   if (metadata.contains("millrace.crop_fraction")) {
     description.crop_fraction = support::parse_real(entry("millrace.crop_fraction"));
   }
+  if (metadata.contains("millrace.onnx_digest")) {
+    description.onnx_digest = entry("millrace.onnx_digest");
+  }
   if (metadata.contains("millrace.interpolation")) {
     description.interpolation = support::parse_interpolation(entry("millrace.interpolation"));
   }
@@ -62,24 +65,6 @@ ModelDescription parse_own_metadata(const Metadata& metadata) {
     support::fail("{} is not a JSON list of names", kClassNamesKey);
   }
   return description;
-}
-
-ModelDescription description_in(const Metadata& metadata, const std::string& path) {
-  const auto version = metadata.find("millrace.format_version");
-  if (version == metadata.end()) {
-    return {.class_names = class_names_in(metadata)};
-  }
-  if (version->second != kMetadataVersion) {
-    support::fail<DataError>(
-        "'{}' has metadata of version {}, and this release reads version {}; upgrade millrace",
-        path, version->second, kMetadataVersion);
-  }
-  try {
-    return parse_own_metadata(metadata);
-  } catch (const InvalidArgument& error) {
-    support::fail<DataError>("the metadata of '{}' is damaged: {}; save the weights again", path,
-                             error.what());
-  }
 }
 
 std::optional<std::int64_t> weight_size(const TensorMap& tensors, const std::string& layer,
@@ -149,24 +134,53 @@ StoredWeights read_members(const ClassifierOptions& options) {
 
 }  // namespace
 
-DescribedWeights read_described_weights(const ClassifierOptions& options) {
-  const std::string& path = options.weights;
+ModelDescription description_in(const Metadata& metadata, const std::string& path) {
+  const auto version = metadata.find("millrace.format_version");
+  if (version == metadata.end()) {
+    return {.class_names = class_names_in(metadata)};
+  }
+  if (version->second != kMetadataVersion) {
+    support::fail<DataError>(
+        "'{}' has metadata of version {}, and this release reads version {}; upgrade millrace",
+        path, version->second, kMetadataVersion);
+  }
+  try {
+    return parse_own_metadata(metadata);
+  } catch (const InvalidArgument& error) {
+    support::fail<DataError>("the metadata of '{}' is damaged: {}; save the weights again", path,
+                             error.what());
+  }
+}
+
+DescribedWeights read_described_weights(const ClassifierOptions& options, bool resumes) {
+  const std::string& path = resumes ? options.resume : options.weights;
   const std::string& asked = options.model.name;
-  StoredWeights stored = read_members(options);
-  DescribedWeights file{description_in(stored.metadata, path), std::move(stored.models)};
+  DescribedWeights file;
   ModelDescription& model = file.description;
-  model.name = model.name.empty() ? asked : model.name;
-  if (model.name.empty()) {
-    support::fail("'{}' does not say which model it is for; add --model", path);
+  if (resumes) {
+    model = read_description(path);
+  } else if (!path.empty()) {
+    StoredWeights stored = read_members(options);
+    file = {description_in(stored.metadata, path), std::move(stored.models)};
   }
-  if (!asked.empty() && model.name != asked) {
-    support::fail("'{}' holds the weights of {}, not of {}; leave --model out", path, model.name,
-                  asked);
+  if (support::names_onnx_file(asked.empty() ? model.name : asked)) {
+    add_onnx_file(options, resumes, file);
+  } else if (!file.members.empty()) {
+    model.name = model.name.empty() ? asked : model.name;
+    if (model.name.empty()) {
+      support::fail("'{}' does not say which model it is for; add --model", path);
+    }
+    if (!asked.empty() && model.name != asked) {
+      support::fail("'{}' holds the weights of {}, not of {}; leave --model out", path, model.name,
+                    asked);
+    }
+    file.members[0] = without_prefix(std::move(file.members[0]), models::by_name(model.name, {}),
+                                     options.on_warning);
+    read_shapes(file);
+  } else if (options.replace_classifier && !resumes) {
+    support::fail("--replace-classifier keeps the other layers of some weights; add --weights");
   }
-  file.members[0] = without_prefix(std::move(file.members[0]), models::by_name(model.name, {}),
-                                   options.on_warning);
-  read_shapes(file);
-  if (options.replace_classifier) {
+  if (options.replace_classifier && !resumes) {
     model.classes.reset();
     model.class_names.clear();
   }
@@ -209,6 +223,9 @@ std::map<std::string, std::string> to_metadata(const ModelDescription& descripti
     metadata["millrace.crop_fraction"] = fmt::format("{}", *description.crop_fraction);
     metadata["millrace.interpolation"] =
         support::interpolation_text(description.interpolation.value_or(Interpolation::bilinear));
+  }
+  if (!description.onnx_digest.empty()) {
+    metadata["millrace.onnx_digest"] = description.onnx_digest;
   }
   if (!description.class_names.empty()) {
     metadata[training::kClassNamesKey] = nlohmann::json(description.class_names).dump();

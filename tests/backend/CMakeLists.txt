@@ -1,5 +1,5 @@
 # The microbenchmarks run it at full size, so it is optimised.
-add_library(millrace_test_reference STATIC reference.cpp reference_norm.cpp reference_training.cpp)
+add_library(millrace_test_reference STATIC reference.cpp reference_norm.cpp reference_pointwise.cpp reference_training.cpp)
 millrace_defaults(millrace_test_reference)
 target_include_directories(millrace_test_reference PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(millrace_test_reference PRIVATE -O1)

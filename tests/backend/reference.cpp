@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "core/random.hpp"
 
@@ -16,16 +17,19 @@ using Index = std::int64_t;
 /// Visits each pair of an output pixel and a real input pixel in its window, in window order.
 void for_each_tap(const core::ImageShape& in, const core::Window& window,
                   const std::function<void(Index output, Index input, Index tap)>& visit) {
-  const Index height =
-      (in.height + Index{2} * window.pad_height - window.height) / window.stride_height + 1;
-  const Index width =
-      (in.width + Index{2} * window.pad_width - window.width) / window.stride_width + 1;
+  const Index high = (window.height - 1) * window.dilation_height + 1;
+  const Index wide = (window.width - 1) * window.dilation_width + 1;
+  const Index height = (in.height + Index{2} * window.pad_height - high) / window.stride_height +
+                       1 + window.extra_height;
+  const Index width = (in.width + Index{2} * window.pad_width - wide) / window.stride_width + 1 +
+                      window.extra_width;
   for (Index output = 0; output < in.rows * height * width; ++output) {
     const Index row = output / (height * width);
     for (Index tap = 0; tap < Index{window.height} * window.width; ++tap) {
-      const Index y =
-          output / width % height * window.stride_height - window.pad_height + tap / window.width;
-      const Index x = output % width * window.stride_width - window.pad_width + tap % window.width;
+      const Index y = output / width % height * window.stride_height - window.pad_height +
+                      tap / window.width * window.dilation_height;
+      const Index x = output % width * window.stride_width - window.pad_width +
+                      tap % window.width * window.dilation_width;
       if (y >= 0 && y < in.height && x >= 0 && x < in.width) {
         visit(output, (row * in.height + y) * in.width + x, tap);
       }
@@ -67,15 +71,17 @@ Expected expect(const checks::ConvCase& entry, const Call& call) {
   const Index inputs = entry.shape.input.channels;
   const Index outputs = entry.shape.out_channels;
   const Index taps = Index{entry.shape.window.height} * entry.shape.window.width;
+  const Index depth = inputs / entry.shape.groups;
   const double* first = call.values("first").data();
   const double* second = call.values("second").data();
   Values result = call.values("result");  // Zeros, or the gradient so far.
   double* sums = result.data();
   for_each_tap(entry.shape.input, entry.shape.window, [&](Index output, Index input, Index tap) {
     for (Index k = 0; k < outputs; ++k) {
-      for (Index c = 0; c < inputs; ++c) {
-        const Index x = input * inputs + c;
-        const Index w = (k * taps + tap) * inputs + c;
+      const Index group = k * entry.shape.groups / outputs;
+      for (Index c = 0; c < depth; ++c) {
+        const Index x = input * inputs + group * depth + c;
+        const Index w = (k * taps + tap) * depth + c;
         const Index y = output * outputs + k;
         if (entry.pass == PassKind::forward) {
           sums[y] += first[x] * second[w];
@@ -147,7 +153,12 @@ Expected expect(const checks::PoolCase& entry, const Call& call) {
     return max_pool_forward(entry.shape, call);
   }
   const Index channels = entry.shape.input.channels;
-  const double area = entry.shape.window.height * entry.shape.window.width;
+  // A window's area is the number of its taps on the padded image.
+  core::PoolShape padded = entry.shape;
+  padded.input.height += Index{2} * std::exchange(padded.window.pad_height, 0);
+  padded.input.width += Index{2} * std::exchange(padded.window.pad_width, 0);
+  Values areas(entry.shape.output().pixels());
+  for_each_tap(padded.input, padded.window, [&](Index output, Index, Index) { ++areas[output]; });
   const std::string name = entry.backward ? "dx" : "y";
   const Values& source = call.values(entry.backward ? "term1" : "x");
   const Values* winners = entry.maximum ? &call.values("winners") : nullptr;
@@ -157,9 +168,9 @@ Expected expect(const checks::PoolCase& entry, const Call& call) {
       const Index x = input * channels + c;
       const Index y = output * channels + c;
       if (!entry.backward) {
-        result[y] += source[x] / area;
+        result[y] += source[x] / areas[output];
       } else if (winners == nullptr) {
-        result[x] += source[y] / area;
+        result[x] += source[y] / areas[output];
       } else if ((*winners)[y] == static_cast<double>(tap)) {
         result[x] += source[y];
       }
@@ -178,6 +189,34 @@ Expected expect(const checks::UpsampleCase& entry, const Call& call) {
     const Index origin = pixel / large.width / high * small.width + pixel % large.width / wide;
     const Index j = origin * small.channels + i % large.channels;
     result[entry.backward ? j : i] += source[entry.backward ? i : j];
+  }
+  return {{"result", result}};
+}
+
+double weight_of(const core::AxisMap& map, Index output, Index input) {
+  const double at = static_cast<double>(map.step * output + map.start) / map.unit;
+  const auto pixel = static_cast<double>(input);
+  if (!map.blends) {
+    return std::floor(at) == pixel ? 1 : 0;
+  }
+  return std::max(0.0, 1 - std::abs(std::clamp(at, 0.0, map.inputs - 1.0) - pixel));
+}
+
+Expected expect(const core::Resample& entry, const Call& call) {
+  const core::ImageShape in = entry.image(false);
+  const core::ImageShape out = entry.image(true);
+  const Values& source = call.values("source");
+  Values result(call.values("result").size());
+  for (Index o = 0; o < out.pixels(); ++o) {
+    for (Index i = 0; i < in.height * in.width; ++i) {
+      const double weight = weight_of(entry.down, o / out.width % out.height, i / in.width) *
+                            weight_of(entry.across, o % out.width, i % in.width);
+      for (Index c = 0; weight > 0 && c < in.channels; ++c) {
+        const Index x = (o / out.width / out.height * in.height * in.width + i) * in.channels + c;
+        const Index y = o * in.channels + c;
+        result[entry.backward ? x : y] += weight * source[entry.backward ? y : x];
+      }
+    }
   }
   return {{"result", result}};
 }

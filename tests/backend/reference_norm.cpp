@@ -138,7 +138,7 @@ Expected expect(const checks::NormForwardCase& entry, const checks::Call& call) 
     const double shift = call.values("shift")[c];
     for (const std::int64_t i : elements) {
       y[i] += (x[i] - centre) * inverse * scale + shift;
-      y[i] = entry.relu && y[i] < 0 ? 0 : y[i];
+      y[i] = entry.relu ? apply(entry.extras.function, y[i]) : y[i];
     }
   }
   for (const char* name : {"running_mean", "running_variance"}) {
@@ -171,7 +171,9 @@ Expected expect(const checks::NormBackwardCase& entry, const checks::Call& call)
     double weighted = 0;
     for (const std::int64_t i : elements) {
       const double normalised = (x[i] - mean) * inverse;
-      if (entry.relu && (y != nullptr ? (*y)[i] : normalised * scale + shift) <= 0) {
+      if (entry.extras.function != Activation::relu) {
+        dy[i] *= slope(entry.extras.function, normalised * scale + shift);
+      } else if (entry.relu && (y != nullptr ? (*y)[i] : normalised * scale + shift) <= 0) {
         dy[i] = 0;
       }
       sum += dy[i];

@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include <millrace/data.hpp>
+#include <millrace/onnx.hpp>
 #include <millrace/profile.hpp>
 #include <millrace/safetensors.hpp>
 
@@ -168,6 +169,13 @@ void parse_schedule(const std::string& input) {
       "a schedule survives writing and reading");
 }
 
+[[maybe_unused]] void parse_onnx(const std::string& input) {
+  const OnnxModel read = read_onnx(stored("net.onnx", input));
+  const std::string copy = stored("copy.onnx", "");
+  write_onnx(copy, read.model, read.weights);
+  require_property(std::filesystem::file_size(copy) > 0, "what was read can be written");
+}
+
 void parse_profile(const std::string& input) {
   const Profile profile = Profile::load(stored("profile", input));
   for (const Link link : {profile.link(-1, 0), profile.link(0, 1), profile.link(2, 2)}) {
@@ -178,13 +186,16 @@ void parse_profile(const std::string& input) {
 }  // namespace
 
 const std::map<std::string, FuzzedParser>& fuzzed_parsers() {
-  static const std::map<std::string, FuzzedParser> parsers{{"checkpoint", parse_checkpoint},
-                                                           {"cifar", parse_cifar},
-                                                           {"idx", parse_idx},
-                                                           {"image", parse_image},
-                                                           {"profile", parse_profile},
-                                                           {"safetensors", parse_safetensors},
-                                                           {"schedule", parse_schedule}};
+  static const std::map<std::string, FuzzedParser> parsers {
+    {"checkpoint", parse_checkpoint}, {"cifar", parse_cifar}, {"idx", parse_idx},
+        {"image", parse_image},
+#if MILLRACE_HAS_ONNX
+        {"onnx", parse_onnx},
+#endif
+        {"profile", parse_profile}, {"safetensors", parse_safetensors}, {
+      "schedule", parse_schedule
+    }
+  };
   return parsers;
 }
 

@@ -14,6 +14,7 @@ LAYERS = (
     "backend",
     "data",
     "nn",
+    "onnx",
     "plan",
     "runtime",
     "train",

@@ -27,6 +27,16 @@ if(MILLRACE_HAS_MPI)
 endif()
 pytorch_test(parity_strict_loading millrace parity_driver strict-loading)
 
+function(onnx_parity_test name driver)
+  if(MILLRACE_HAS_ONNX)
+    add_test(NAME ${name}
+      COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh ${CMAKE_CURRENT_SOURCE_DIR}/onnx_parity.py
+        ${ARGN} --program ${PROJECT_BINARY_DIR}/bin/millrace --driver $<TARGET_FILE:${driver}>)
+    set_tests_properties(${name} PROPERTIES LABELS full SKIP_RETURN_CODE 77 TIMEOUT 1800)
+  endif()
+endfunction()
+onnx_parity_test(parity_onnx parity_driver)
+
 add_test(NAME parity_transforms COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with_torch.sh
   ${CMAKE_CURRENT_SOURCE_DIR}/transforms.py --program ${PROJECT_BINARY_DIR}/bin/millrace)
 set_tests_properties(parity_transforms PROPERTIES LABELS full SKIP_RETURN_CODE 77)
@@ -53,6 +63,8 @@ if(TARGET millrace_simgpu)
   target_compile_definitions(parity_simgpu_test PRIVATE MILLRACE_DEVICE_KIND="cuda")
 
   parity_driver(parity_driver_simgpu millrace_host millrace_simgpu)
+  onnx_parity_test(parity_onnx_simgpu parity_driver_simgpu --devices cuda:0,cuda:1
+    --exporters old --models medley unet mobilenet_v3_small)
   pytorch_test(parity_resnets_simgpu millrace-simgpu parity_driver_simgpu first-step
     --models resnet18 resnet50 --devices cuda:0,cuda:1,cuda:2,cuda:3 --replicas 2 --micro-batches 2)
   if(MILLRACE_HAS_MPI)

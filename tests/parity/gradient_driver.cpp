@@ -1,10 +1,12 @@
-// Writes the loss, gradients and running statistics of one batch, for resnet_parity.py.
+// Writes the loss, gradients and running statistics of one batch, for the parity scripts. An ONNX
+// file brings its own weights, and also gives the logits of an evaluation.
 
 #include <exception>
 #include <iostream>
 #include <string>
 
 #include <millrace/models.hpp>
+#include <millrace/onnx.hpp>
 #include <millrace/safetensors.hpp>
 #include <millrace/trainer.hpp>
 
@@ -22,13 +24,21 @@ struct Arguments {
   std::string output;
 };
 
-void run(const Arguments& arguments) {
+std::pair<mr::Model, mr::TensorMap> load(const Arguments& arguments, const mr::Shape& images) {
+  if (arguments.model.ends_with(".onnx")) {
+    const mr::OnnxModel file = mr::read_onnx(arguments.model);
+    return {file.model, file.weights};
+  }
   const mr::TensorMap weights = mr::read_safetensors(arguments.weights).tensors;
+  return {mr::models::by_name(arguments.model, {.image_size = static_cast<int>(images.at(1)),
+                                                .classes = weights.at("fc.bias").shape().at(0)}),
+          weights};
+}
+
+void run(const Arguments& arguments) {
   const mr::TensorMap batch = mr::read_safetensors(arguments.batch).tensors;
   const mr::Shape& images = batch.at("images").shape();
-  const mr::Model model =
-      mr::models::by_name(arguments.model, {.image_size = static_cast<int>(images.at(1)),
-                                            .classes = weights.at("fc.bias").shape().at(0)});
+  const auto [model, weights] = load(arguments, images);
   const mr::Devices devices = mr::open_devices(arguments.devices);
   const mr::Plan plan = mr::plan(model, {.stages = devices.size() / arguments.replicas,
                                          .replicas = arguments.replicas,
@@ -37,9 +47,13 @@ void run(const Arguments& arguments) {
                                          .optimizer_states = 0});
   mr::Trainer trainer(plan, devices, mr::Sgd{});
   trainer.set_weights(weights);
+  mr::Safetensors results;
+  if (arguments.model.ends_with(".onnx")) {
+    results.tensors = trainer.predict({{"images", batch.at("images").view()}});
+  }
   const double loss = trainer.forward_backward(mr::views_of(batch)).loss();
 
-  mr::Safetensors results{trainer.gradients()};
+  results.tensors.merge(trainer.gradients());
   results.tensors["loss"] = mr::Tensor({&loss, mr::DType::float64, {}});
   for (const auto& [name, tensor] : trainer.weights()) {
     if (name.find(".running_") != std::string::npos) {

@@ -65,6 +65,38 @@ TEST_F(Training, EveryLayerPassesAFiniteDifferenceCheck) {
        [](Model& m, Value x) {
          return m.conv2d("l", x, {.channels = 2, .kernel = {3, 2}, .stride = {2, 1}, .padding = 1});
        }},
+      {"grouped, dilated conv",
+       [](Model& m, Value x) {
+         return m.conv2d("l", x,
+                         {.channels = 6, .kernel = 2, .padding = 1, .groups = 3, .dilation = 2});
+       }},
+      {"transposed conv",
+       [](Model& m, Value x) {
+         return m.conv2d("l", x,
+                         {.channels = 2,
+                          .kernel = 3,
+                          .stride = 2,
+                          .padding = 1,
+                          .transposed = true,
+                          .output_padding = {1, 0}});
+       }},
+      {"group norm", [](Model& m, Value x) { return m.group_norm("l", x, {.groups = 3}); }},
+      {"layer norm", [](Model& m, Value x) { return m.layer_norm("l", x, {.epsilon = 0.1F}); }},
+      {"gelu", [](Model& m, Value x) { return m.activation("l", x, Activation::gelu); }},
+      {"batch norm, silu",
+       [](Model& m, Value x) { return m.activation("r", m.batch_norm("l", x), Activation::silu); }},
+      {"multiply", [](Model& m, Value x) { return m.multiply("l", x, m.batch_norm("n", x)); }},
+      {"gate", [](Model& m, Value x) { return m.multiply("l", m.global_average_pool("p", x), x); }},
+      {"scale", [](Model& m, Value x) { return m.scale("l", x, {.initial = 0.5F}); }},
+      {"resize",
+       [](Model& m, Value x) {
+         return m.resize("l", x, {7, 2});
+       }},
+      {"pad",
+       [](Model& m, Value x) {
+         return m.pad("l", x, {1, -1, 0, 2});
+       }},
+      {"ceil mode", [](Model& m, Value x) { return m.average_pool("l", x, {.ceil_mode = true}); }},
       {"linear", [](Model& m, Value x) { return m.linear("l", x, {.features = 2}); }},
       {"batch norm", [](Model& m, Value x) { return m.batch_norm("l", x); }},
       {"batch norm, relu", [](Model& m, Value x) { return m.relu("r", m.batch_norm("l", x)); }},

@@ -93,7 +93,8 @@ Descriptor make_convolution(const ConvProblem& problem, int ordinal) {
                       .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, std::int64_t{2})
                       .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, padding)
                       .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, padding)
-                      .set<std::int64_t>(CUDNN_ATTR_CONVOLUTION_DILATIONS, {1, 1})
+                      .set<std::int64_t>(CUDNN_ATTR_CONVOLUTION_DILATIONS,
+                                         {window.dilation_height, window.dilation_width})
                       .set<std::int64_t>(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES,
                                          {window.stride_height, window.stride_width}),
                   problem);
@@ -138,18 +139,21 @@ std::string name_of(const ConvProblem& problem) {
   const core::Window& window = problem.shape.window;
   return fmt::format(
       "{} {} pass of a {}x{} convolution (stride {}x{}, padding {}x{}) from {}x{}x{}x{} to {} "
-      "channels{}{}{}",
+      "channels{}{}{}{}{}",
       to_string(problem.precision), attributes_of(problem.pass).name, window.height, window.width,
       window.stride_height, window.stride_width, window.pad_height, window.pad_width, input.rows,
       input.height, input.width, input.channels, problem.shape.out_channels,
+      problem.shape.groups > 1 ? fmt::format(" in {} groups", problem.shape.groups) : "",
+      window.dilated()
+          ? fmt::format(", dilation {}x{}", window.dilation_height, window.dilation_width)
+          : "",
       problem.epilogue.residual ? ", residual" : "", problem.epilogue.bias ? ", bias" : "",
       problem.epilogue.relu ? ", ReLU" : "");
 }
 
 Descriptor make_conv_graph(const ConvProblem& problem, cudnnHandle_t handle, int ordinal) {
   const core::ConvShape& shape = problem.shape;
-  const core::ImageShape weights{shape.out_channels, shape.window.height, shape.window.width,
-                                 shape.input.channels};
+  const core::ImageShape weights = shape.weights();  // Their channels tell cuDNN the groups.
   const PassAttributes& attributes = attributes_of(problem.pass);
   const Descriptor result =
       make_tensor(problem, ordinal, problem.epilogue.bias ? 1 : kOutputId, shape.output());

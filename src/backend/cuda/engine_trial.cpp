@@ -22,7 +22,7 @@ constexpr float kTrialTolerance = 1.0F / 32;
 /// Random factors can cancel and leave nothing to check, so the best of these many draws is used.
 constexpr std::uint64_t kFactorDraws = 8;
 
-/// One of a convolution's five axes. Arrays hold an entry for the input, the weights and the
+/// One of a convolution's six axes. Arrays hold an entry for the input, the weights and the
 /// output.
 struct Axis {
   std::array<std::int64_t, 3> sizes;  ///< 1 for a tensor that lacks the axis.
@@ -32,21 +32,28 @@ struct Axis {
 
 using Factors = std::array<std::vector<float>, 3>;
 
-/// An axis that two of the tensors share, and that tensor `lacking` does not have.
+constexpr std::size_t kNoTensor = 3;
+
+/// An axis that the tensors share, except that tensor `lacking` does not have it.
 Axis shared_axis(std::int64_t size, std::size_t lacking) {
   Axis axis{{size, size, size}};
-  axis.sizes[lacking] = 1;
   for (std::int64_t i = 0; i < size; ++i) {
-    axis.terms.emplace_back(std::array{i, i, i})[lacking] = 0;
+    axis.terms.push_back({i, i, i});
+    if (lacking != kNoTensor) {
+      axis.sizes[lacking] = 1;
+      axis.terms.back()[lacking] = 0;
+    }
   }
   return axis;
 }
 
-Axis window_axis(std::int64_t input, int window, std::int64_t output, int stride, int padding) {
+Axis window_axis(std::int64_t input, int window, std::int64_t output, int stride, int padding,
+                 int dilation) {
   Axis axis{{input, window, output}};
   for (std::int64_t position = 0; position < output; ++position) {
     for (std::int64_t tap = 0; tap < window; ++tap) {
-      if (const std::int64_t at = position * stride + tap - padding; at >= 0 && at < input) {
+      if (const std::int64_t at = position * stride + tap * dilation - padding;
+          at >= 0 && at < input) {
         axis.terms.push_back({at, tap, position});
       }
     }
@@ -84,6 +91,17 @@ Factors draw_factors(const Axis& axis, std::size_t result, std::uint64_t seed) {
   return best;
 }
 
+/// The factors of an axis that runs through `inner` once for each entry of `outer`.
+std::vector<float> nested(const std::vector<float>& outer, const std::vector<float>& inner) {
+  std::vector<float> all;
+  for (const float first : outer) {
+    for (const float second : inner) {
+      all.push_back(first * second);
+    }
+  }
+  return all;
+}
+
 std::size_t result_of(core::PassKind pass) {
   return pass == core::PassKind::forward ? 2 : pass == core::PassKind::weight_gradient ? 1 : 0;
 }
@@ -100,11 +118,15 @@ EngineTrial::EngineTrial(CudaDevice& device, const ConvProblem& problem, const T
   const core::ImageShape& x = problem.shape.input;
   const core::ImageShape y = problem.shape.output();
   const core::Window& window = problem.shape.window;
-  const std::array axes{
-      shared_axis(x.rows, 1),
-      window_axis(x.height, window.height, y.height, window.stride_height, window.pad_height),
-      window_axis(x.width, window.width, y.width, window.stride_width, window.pad_width),
-      shared_axis(x.channels, 2), shared_axis(y.channels, 0)};
+  const std::int64_t groups = problem.shape.groups;
+  const std::array axes{shared_axis(x.rows, 1),
+                        window_axis(x.height, window.height, y.height, window.stride_height,
+                                    window.pad_height, window.dilation_height),
+                        window_axis(x.width, window.width, y.width, window.stride_width,
+                                    window.pad_width, window.dilation_width),
+                        shared_axis(x.channels / groups, 2),
+                        shared_axis(y.channels / groups, 0),
+                        shared_axis(groups, kNoTensor)};
   // Each tensor's four axes from the outermost, and then the one that it lacks.
   constexpr std::size_t kAxesOf[3][5] = {{0, 1, 2, 3, 4}, {4, 1, 2, 3, 0}, {0, 1, 2, 4, 3}};
 
@@ -113,7 +135,14 @@ EngineTrial::EngineTrial(CudaDevice& device, const ConvProblem& problem, const T
   for (const Axis& axis : axes) {
     factors.push_back(draw_factors(axis, result_, factors.size()));
     tolerance_ *= largest_magnitude(factors.back()[result_]);
-    factor_bytes_ += (axis.sizes[0] + axis.sizes[1] + axis.sizes[2]) * size_of(DType::float32);
+  }
+  // In memory the groups are one axis with the input's channels, or else with the output's.
+  for (std::size_t tensor = 0; tensor < 3; ++tensor) {
+    std::vector<float>& channels = factors[tensor == 0 ? 3 : 4][tensor];
+    channels = nested(factors[5][tensor], channels);
+    for (std::size_t axis = 0; axis < 4; ++axis) {
+      factor_bytes_ += std::ssize(factors[kAxesOf[tensor][axis]][tensor]) * size_of(DType::float32);
+    }
   }
   factors_ = device.allocate(factor_bytes_ + size_of(DType::int32));
   pinned_ = device.allocate_pinned(factor_bytes_ + size_of(DType::int32));

@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "check/selftest/calls.hpp"
+#include "core/pointwise.hpp"
 
 namespace millrace::checks {
 namespace {
@@ -64,6 +65,7 @@ std::string describe(const core::NormShape& shape, const NormExtras& extras) {
                          : fmt::format(", {} rows in runs of {} on {} ranks", runs.rows,
                                        runs.length, runs.ranks)) +
          option(extras.shortcut, "shortcut") +
+         option(extras.function != Activation::relu, core::to_string(extras.function)) +
          option(extras.variant != core::NormVariant::fastest, core::to_string(extras.variant));
 }
 
@@ -110,7 +112,8 @@ void fill_statistics(Call& call, const core::NormShape& shape, const std::string
       const double gain = inverses.back() * call.values("scale")[c];
       const double shift = call.values("shift")[c];
       for (std::int64_t i = rows.begin * row + c; i < rows.end * row; i += shape.channels) {
-        if (computes_mask && std::abs((x[i] - mean) * gain + shift) < 1e-4) {
+        // Every function's kinks lie at multiples of 3.
+        if (computes_mask && std::abs(std::remainder((x[i] - mean) * gain + shift, 3)) < 1e-4) {
           call.values("term1")[i] = call.has("term2") ? -call.values("term2")[i] : 0;
         }
       }
@@ -218,7 +221,8 @@ Launch launch_of(const NormForwardCase& entry) {
                                      .winners = at("winners"),
                                      .half = turn.half,
                                      .table = at("table"),
-                                     .variant = entry.extras.variant});
+                                     .variant = entry.extras.variant,
+                                     .function = entry.extras.function});
     }
   };
 }
@@ -292,7 +296,8 @@ Launch launch_of(const NormBackwardCase& entry) {
                                   .frozen = entry.frozen,
                                   .half = turn.half,
                                   .table = at("table"),
-                                  .variant = entry.extras.variant});
+                                  .variant = entry.extras.variant,
+                                  .function = entry.extras.function});
     }
   };
 }

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "check/selftest/calls.hpp"
+#include "core/pointwise.hpp"
 
 namespace millrace::checks {
 namespace {
@@ -69,7 +70,38 @@ std::string describe(const core::ImageShape& image, const core::Window& window) 
   return fmt::format("{}x{}x{}x{}, window {}x{}, stride {}x{}, padding {}x{}", image.rows,
                      image.height, image.width, image.channels, window.height, window.width,
                      window.stride_height, window.stride_width, window.pad_height,
-                     window.pad_width);
+                     window.pad_width) +
+         option(window.dilated(), "dilated") +
+         option(window.extra_height + window.extra_width > 0, "ceil mode");
+}
+
+void fill(Call& call, const PointwiseCase& entry) {
+  call.detail = fmt::format("{} of {} elements{}", core::to_string(entry.function), entry.count,
+                            option(entry.terms == 2, "two terms"));
+  call.tolerance = kShortSum;
+  call.input("x", entry.count, 0.25, 3);
+  if (entry.terms > 0) {
+    call.terms(entry.count, entry.terms == 2);
+  }
+  call.output("result", entry.count);
+  call.launch = [entry](core::Ops& ops, const Addresses& at) {
+    ops.run(core::Pointwise{entry.count, entry.function, at("x"), at.terms(), at("result")});
+  };
+}
+
+void fill(Call& call, const core::Resample& entry) {
+  call.detail = fmt::format("{}x{}x{}x{} to {}x{}{}", entry.rows, entry.down.inputs,
+                            entry.across.inputs, entry.channels, entry.down.outputs,
+                            entry.across.outputs, option(entry.down.blends, "bilinear"));
+  call.tolerance = kShortSum;
+  call.input("source", entry.image(entry.backward).elements());
+  call.output("result", entry.image(!entry.backward).elements());
+  call.launch = [entry](core::Ops& ops, const Addresses& at) {
+    core::Resample placed = entry;
+    placed.source = at("source");
+    placed.result = at("result");
+    ops.run(placed);
+  };
 }
 
 void fill(Call& call, const SumCase& entry) {

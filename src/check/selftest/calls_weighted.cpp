@@ -35,7 +35,7 @@ void fill(Call& call, const ConvCase& entry) {
   call.detail =
       fmt::format("{} to {} channels", describe(shape.input, shape.window), shape.out_channels);
   const bool folded = entry.folding.height > 0;
-  call.detail += option(folded, "folded");
+  call.detail += option(folded, "folded") + option(shape.groups > 1, "grouped");
   const std::int64_t weights =
       folded ? shape.out_channels * entry.folding.row_elements() : shape.weight_elements();
   fill_product(call, entry.pass, {shape.input.elements(), weights, shape.output().elements()});

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "check/selftest/calls.hpp"
+#include "core/pointwise.hpp"
 
 namespace millrace::checks {
 namespace {
@@ -27,6 +28,19 @@ constexpr core::ConvShape kConvShapes[] = {
     {{2, 18, 17, 8}, 16, {7, 7, 2, 2, 3, 3}}, {{3, 5, 5, 33}, 17, {1, 1, 1, 1, 0, 0}},
     {{2, 7, 8, 16}, 32, {1, 1, 2, 2, 0, 0}},  {{2, 9, 9, 16}, 24, {3, 3, 2, 2, 1, 1}},
     {{2, 3, 3, 64}, 64, {3, 3, 1, 1, 1, 1}},  {{4, 17, 19, 8}, 16, {3, 3, 1, 1, 1, 1}}};
+
+/// Dilations follow the paddings, and the groups come last.
+constexpr core::ConvShape kSparseConvShapes[] = {
+    {{2, 9, 8, 5}, 7, {3, 3, 1, 1, 2, 2, 2, 2}},
+    {{2, 11, 9, 16}, 16, {3, 2, 2, 1, 1, 3, 2, 3}},
+    {{2, 5, 6, 6}, 9, {3, 3, 1, 1, 1, 1}, 3},
+    {{2, 9, 7, 32}, 32, {3, 3, 2, 2, 1, 1}, 8},
+    {{2, 6, 7, 32}, 32, {3, 3, 1, 1, 1, 1}, 4},
+    {{2, 4, 5, 64}, 32, {1, 1, 1, 1, 0, 0}, 2},
+    {{2, 7, 6, 5}, 10, {3, 3, 1, 1, 1, 1}, 5},  // Depthwise, with two filters for each channel.
+    {{2, 7, 9, 11}, 11, {3, 3, 1, 1, 2, 2, 2, 2}, 11},
+    {{2, 3, 3, 24}, 24, {7, 7, 1, 1, 3, 3}, 24},
+    {{3, 13, 14, 40}, 40, {3, 3, 2, 2, 1, 1}, 40}};
 
 /// cuDNN chooses other engines for a model's large shapes than for small ones. So these are run
 /// with every engine that it offers, and together they are offered all that the built-in models
@@ -55,13 +69,17 @@ constexpr Matrix kLargeMatrices[] = {{2049, 1}, {1025, 3}, {257, 24}, {4, 1028},
 constexpr std::int64_t kCounts[] = {1, 3, 4, 5, 8, 9, 33, 129, 257, 1025, 2049, 70'003};
 
 constexpr core::PoolShape kPoolShapes[] = {
-    {{1, 1, 1, 1}, {1, 1, 1, 1, 0, 0}},     {{2, 5, 7, 3}, {2, 2, 2, 2, 0, 0}},
-    {{2, 7, 6, 9}, {3, 2, 1, 2, 1, 0}},     {{1, 6, 9, 4}, {2, 5, 2, 1, 1, 2}},
-    {{2, 8, 9, 8}, {2, 2, 3, 4, 0, 0}},      // Strides that skip pixels.
-    {{1, 2, 2, 5}, {3, 3, 1, 1, 1, 1}},      // A window larger than the image.
-    {{1, 17, 16, 8}, {16, 16, 1, 1, 0, 0}},  // Winners up to 255.
-    {{3, 7, 7, 264}, {7, 7, 7, 7, 0, 0}},    // Global.
-    {{2, 3, 5, 33}, {3, 5, 1, 1, 0, 0}},    {{3, 19, 18, 40}, {3, 3, 2, 2, 1, 1}}};
+    {{1, 1, 1, 1}, {1, 1, 1, 1, 0, 0}},
+    {{2, 5, 7, 3}, {2, 2, 2, 2, 0, 0}},
+    {{2, 7, 6, 9}, {3, 2, 1, 2, 1, 0}},
+    {{1, 6, 9, 4}, {2, 5, 2, 1, 1, 2}},
+    {{2, 8, 9, 8}, {2, 2, 3, 4, 0, 0}},              // Strides that skip pixels.
+    {{1, 2, 2, 5}, {3, 3, 1, 1, 1, 1}},              // A window larger than the image.
+    {{2, 6, 8, 8}, {3, 3, 2, 2, 0, 1, 1, 1, 1, 1}},  // Ceil mode.
+    {{1, 17, 16, 8}, {16, 16, 1, 1, 0, 0}},          // Winners up to 255.
+    {{3, 7, 7, 264}, {7, 7, 7, 7, 0, 0}},            // Global.
+    {{2, 3, 5, 33}, {3, 5, 1, 1, 0, 0}},
+    {{3, 19, 18, 40}, {3, 3, 2, 2, 1, 1}}};
 
 constexpr core::UpsampleShape kUpsampleShapes[] = {{{1, 1, 1, 1}, 1, 1},
                                                    {{2, 3, 5, 3}, 2, 2},
@@ -103,6 +121,9 @@ void put_products(Table& table) {
     }
     if (pass == kManyRowsForEveryEngine.pass) {
       put(table, "conv_" + name, kManyRowsForEveryEngine);
+    }
+    for (const core::ConvShape& shape : kSparseConvShapes) {
+      put(table, "conv_" + name, ConvCase{shape, pass});
     }
     for (const core::ConvShape& shape : kConvShapes) {
       put(table, "conv_" + name, ConvCase{shape, pass});
@@ -173,7 +194,7 @@ void put_column_statistics(Table& table) {
 }
 
 void put_fused_norm(Table& table, const Matrix& size, const core::Runs& runs, NormExtras extras) {
-  const bool residual = !extras.pools();
+  const bool residual = !extras.pools() && extras.function == Activation::relu;
   for (const Mode mode : {Mode::train, Mode::evaluate}) {
     const core::Runs own = mode == Mode::train ? runs : core::Runs{runs.rows, runs.rows};
     put(table, "fused_norm_forward",
@@ -193,6 +214,12 @@ void put_fused_norms(Table& table) {
                    {.pool = {{1, 17, 18, 40}, {3, 3, 2, 2, 1, 1}}, .variant = variant});
   }
   put_fused_norm(table, {9, 35}, {5, 2}, {.shortcut = true});
+  for (int i = 1; i < core::kActivations; ++i) {
+    put_fused_norm(table, {33, 7 + i % 2}, {3, 2}, {.function = static_cast<Activation>(i)});
+  }
+  for (const core::NormVariant variant : {two_launches, one_launch, by_spans}) {
+    put_fused_norm(table, {550, 40}, {}, {.variant = variant, .function = Activation::silu});
+  }
   put(table, "fused_norm_backward",
       NormBackwardCase{33, 8, false, true, false, {}, true, {.shortcut = true}});
   for (const core::PoolShape& pool : {core::PoolShape{{1, 5, 7, 3}, {2, 2, 2, 2, 0, 0}},
@@ -246,6 +273,53 @@ void put_sums(Table& table) {
       put(table, "add", SumCase{count, two_terms, false});
       put(table, "add", SumCase{count, two_terms, true});
       put(table, "relu_backward", SumCase{count, two_terms, true, true});
+    }
+  }
+}
+
+void put_pointwise(Table& table) {
+  for (const std::int64_t count : {7, 264, 9001}) {
+    for (int i = 1; i < core::kActivations; ++i) {
+      for (const int terms : {0, 1 + i % 2}) {
+        put(table, direction("pointwise", terms > 0),
+            PointwiseCase{count, static_cast<Activation>(i), terms});
+      }
+    }
+  }
+}
+
+void put_groups(Table& table) {
+  constexpr core::GroupShape kShapes[] = {{2, 1, 5, 1},    {3, 7, 9, 3},    {2, 33, 8, 8},
+                                          {70, 1, 96, 1},  {3, 1, 1028, 1}, {2, 5, 264, 2},
+                                          {2, 300, 32, 4}, {5, 401, 40, 5}};
+  put(table, "group_norm_forward", GroupNormCase{{2, 33, 16, 2}, true, false, 1e3});
+  for (const core::GroupShape& shape : kShapes) {
+    for (const Factor factor : {Factor::element, Factor::sample, Factor::channel}) {
+      put(table, "multiply", FactorCase{shape, factor});
+    }
+    for (const Factor factor : {Factor::sample, Factor::channel, Factor::channel_of_normalised}) {
+      put(table, "product_sums", FactorCase{shape, factor, true});
+    }
+    for (const bool affine : kBoth) {
+      for (const bool backward : kBoth) {
+        put(table, direction("group_norm", backward), GroupNormCase{shape, affine, backward});
+      }
+    }
+  }
+}
+
+void put_axis_maps(Table& table) {
+  // Padding and cropping; nearest; bilinear with aligned corners, to one pixel, down and up.
+  constexpr core::Resample kMaps[] = {
+      {2, 3, {4, 7, 1, -2}, {6, 3, 1, 1}},
+      {2, 8, {5, 12, 5, 0, 12}, {7, 3, 7, 0, 3}},
+      {1, 5, {4, 9, 3, 0, 8, true}, {3, 1, 2, 0, 1, true}},
+      {2, 8, {9, 4, 18, 5, 8, true}, {1, 3, 2, -2, 6, true}},
+      {3, 40, {12, 25, 24, -13, 50, true}, {6, 12, 12, -6, 24, true}}};
+  for (core::Resample entry : kMaps) {
+    for (const bool backward : kBoth) {
+      entry.backward = backward;
+      put(table, direction("resample", backward), entry);
     }
   }
 }
@@ -374,6 +448,9 @@ std::vector<PrimitiveCases> primitives() {
   put_normalised_convs(table);
   put_folding(table);
   put_sums(table);
+  put_pointwise(table);
+  put_groups(table);
+  put_axis_maps(table);
   put_resampling(table);
   put_movement(table);
   put_dropout(table);

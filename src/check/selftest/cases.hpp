@@ -45,6 +45,7 @@ struct NormExtras {
   bool shortcut = false;  ///< The residual is a second norm's, whose buffers end in "2".
   core::PoolShape pool{};
   core::NormVariant variant = core::NormVariant::fastest;
+  Activation function = Activation::relu;
 
   [[nodiscard]] bool pools() const { return pool.input.channels > 0; }
 };
@@ -78,6 +79,29 @@ struct SumCase {
   bool two_terms = false;
   bool relu = false;
   bool backward = false;
+};
+
+struct PointwiseCase {
+  std::int64_t count = 0;
+  Activation function{};
+  int terms = 0;  ///< Of the gradient. With none it is the forward pass.
+};
+
+/// What one value of a factor stands for. Only core::ProductSums normalises.
+enum class Factor : std::uint8_t { element, sample, channel, channel_of_normalised };
+
+/// `multiply`, or `product_sums`.
+struct FactorCase {
+  core::GroupShape shape;
+  Factor factor{};
+  bool sums = false;
+};
+
+struct GroupNormCase {
+  core::GroupShape shape;
+  bool affine = true;
+  bool backward = false;
+  double input_mean = 0.5;
 };
 
 struct PoolCase {
@@ -146,10 +170,11 @@ struct UpdateCase {
   [[nodiscard]] double decay(int group) const { return weight_decay * (group % 3); }
 };
 
-/// core::ColumnCopy and core::InputConversion are their own cases, without the pointers.
+/// The primitives among these are their own cases, without the pointers.
 using Case =
     std::variant<ConvCase, NormalisedConvCase, LinearCase, BiasCase, NormForwardCase,
-                 NormBackwardCase, SumCase, PoolCase, UpsampleCase, TransposeCase, core::ColumnCopy,
+                 NormBackwardCase, SumCase, PointwiseCase, FactorCase, GroupNormCase,
+                 core::Resample, PoolCase, UpsampleCase, TransposeCase, core::ColumnCopy,
                  core::InputConversion, DropoutCase, LossCase, SquaresCase, TotalCase, UpdateCase>;
 
 /// The cases of one primitive, or of one pass of a core::Product.

@@ -5,7 +5,8 @@ namespace millrace::cli {
 namespace {
 
 Report run_eval(const Request& request, Console& console) {
-  if (request.classifier.weights.empty()) {
+  if (request.classifier.weights.empty() &&
+      !support::names_onnx_file(request.classifier.model.name)) {
     fail("there are no weights to score; add --weights with a safetensors file");
   }
   const std::string& outputs = request.output.save_outputs;

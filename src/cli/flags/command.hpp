@@ -50,6 +50,7 @@ struct Command {
 Command train_command(Request& request);
 Command eval_command(Request& request);
 Command predict_command(Request& request);
+Command export_command(Request& request);
 Command bench_command(Request& request);
 Command plan_command(Request& request);
 Command sweep_command(Request& request);

@@ -188,7 +188,12 @@ FlagGroup model_flags(Request& request) {
   ModelDescription& model = request.classifier.model;
   return {
       "Model (sizes default to the weights', then the data's)",
-      {choice_flag("--model", model.name, models::names()),
+      {{"--model", "NAME|FILE", joined(models::names()) + ", or a file.onnx",
+        [&model](const std::string& text) {
+          std::vector<std::string> choices = models::names();
+          choices.emplace_back("FILE.onnx");
+          model.name = support::names_onnx_file(text) ? text : choices[parse_choice(text, choices)];
+        }},
        text_flag("--weights", "FILE", request.classifier.weights,
                  "Safetensors weights, or a checkpoint's"),
        count_flag("--classes", model.classes, "The model's outputs"),

@@ -64,6 +64,7 @@ struct OutputFlags {
   int trace_steps = 5;
   std::string report;
   std::string csv;
+  std::string onnx;
   bool list_cuts = false;
   bool no_measure = false;
   bool json = false;

@@ -107,7 +107,9 @@ void name_overrides(const Request& typed, const FlagValues& stored, Console& con
             fmt::format("{} {} overrides the checkpoint's default", flag, values_text(values)));
       }
     } else if (!same_values(values, earlier->second)) {
-      if (shapes_the_state(flag)) {
+      // An ONNX file may have moved. Its checksum decides whether it is the same.
+      if (shapes_the_state(flag) && !(support::names_onnx_file(values.back()) &&
+                                      support::names_onnx_file(earlier->second.back()))) {
         fail(
             "'{}' was trained with {} {}, which a resumed run cannot change to {}; leave it out, "
             "or start a new run with --weights",

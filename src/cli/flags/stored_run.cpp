@@ -64,6 +64,9 @@ FlagValues lasting_flags(const Request& request) {
   if (!request.classifier.data.empty() && request.classifier.data != kSyntheticData) {
     flags["--data"] = {absolute(request.classifier.data)};
   }
+  if (support::names_onnx_file(request.classifier.model.name)) {
+    flags["--model"] = {absolute(request.classifier.model.name)};
+  }
   if (request.plan.custom_schedule) {
     flags["--schedule"] = {absolute(request.plan.schedule)};
   }

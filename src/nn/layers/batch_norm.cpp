@@ -39,7 +39,8 @@ class BatchNorm final : public Layer {
           {.row_bytes = packs ? elements / 4 : elements, .activations = packs});
     }
     signature.recipe = recipe;
-    signature.settings = fmt::format("{} {} {}", options.momentum, options.epsilon, recipe.frozen);
+    signature.settings = fmt::format("{} {} {} {}", options.momentum, options.epsilon,
+                                     recipe.frozen, static_cast<int>(recipe.function));
     signature.counts_batches = true;
     signature.input_gradient_reads.inputs = norms();
     signature.takes_two_terms = true;
@@ -84,7 +85,8 @@ class BatchNorm final : public Layer {
         .mask = masks() ? bytes : nullptr,
         .winners = pools() ? bytes : nullptr,
         .half = pass.half,
-        .table = pass.table});
+        .table = pass.table,
+        .function = recipe_.function});
   }
 
   void input_gradient(const Pass& pass) const override {
@@ -112,7 +114,8 @@ class BatchNorm final : public Layer {
         .dresidual = recipe_.residual && !recipe_.shortcut ? pass.input_gradients[1] : nullptr,
         .frozen = recipe_.frozen,
         .half = pass.half,
-        .table = pass.table});
+        .table = pass.table,
+        .function = recipe_.function});
   }
 
  private:

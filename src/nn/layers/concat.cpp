@@ -24,6 +24,7 @@ class Concat final : public Layer {
     output.back() = edges_.back();
     positions_ = positions_of(output);
     declare().output = std::move(output);
+    declare().recipe = ConcatRecipe{};
     declare().costs.fill({.kernels = static_cast<int>(parts.size())});
   }
 

@@ -7,31 +7,66 @@ namespace millrace {
 namespace nn {
 namespace {
 
+/// The ordinary convolution whose input gradient a transposed one computes.
+core::ConvShape mirrored(const core::ImageShape& input, const Conv2dOptions& options) {
+  const Size2d extra = options.output_padding;
+  const auto side = [](std::int64_t size, int taps, int stride, int pad, int dilation, int more) {
+    if (more < 0 || more >= std::max(stride, 1)) {
+      support::fail("the output padding is {}; use 0 or more, and less than the stride", more);
+    }
+    const double exact =
+        static_cast<double>(size - 1) * stride - 2.0 * pad + (taps - 1.0) * dilation + more + 1;
+    return static_cast<std::int64_t>(std::clamp(exact, 0.0, 0x1p40));
+  };
+  const core::ImageShape output{1,
+                                side(input.height, options.kernel.height, options.stride.height,
+                                     options.padding.height, options.dilation.height, extra.height),
+                                side(input.width, options.kernel.width, options.stride.width,
+                                     options.padding.width, options.dilation.width, extra.width),
+                                options.channels};
+  require_sizes(row_shape(output));
+  return {output, input.channels};
+}
+
 class Conv2d final : public Weighted {
  public:
-  Conv2d(const Shape& input, const Conv2dOptions& options, const ImageLayout& layout = {}) {
+  Conv2d(const Shape& input, const Conv2dOptions& options, const ImageLayout& layout = {})
+      : transposed_(options.transposed) {
     if (options.channels < 1) {
       support::fail("it has {} output channels; set `channels` to 1 or more", options.channels);
     }
-    shape_.input = image_row(input);
+    const core::ImageShape image = image_row(input);
+    if (options.groups < 1 || image.channels % options.groups != 0 ||
+        options.channels % options.groups != 0) {
+      support::fail("{} groups do not divide its {} input and {} output channels; use some that do",
+                    options.groups, image.channels, options.channels);
+    }
+    if (!transposed_ && (options.output_padding.height != 0 || options.output_padding.width != 0)) {
+      support::fail("only a transposed convolution has output padding; leave it out");
+    }
+    shape_ = transposed_ ? mirrored(image, options) : core::ConvShape{image, options.channels};
+    shape_.groups = options.groups;
+    shape_.window = make_window(shape_.input, options.kernel, options.stride, options.padding,
+                                options.dilation);
+    const std::int64_t depth = shape_.weights().channels;
     shape_.input.channels = std::max(shape_.input.channels, layout.channels);
-    shape_.out_channels = options.channels;
-    shape_.window = make_window(shape_.input, options.kernel, options.stride, options.padding);
 
-    const std::int64_t stored_channels = shape_.input.channels;
-    const std::int64_t height = options.kernel.height;
-    const std::int64_t width = options.kernel.width;
-    const std::int64_t stored = element_count({options.channels, height, width, stored_channels});
+    const auto [filters, height, width, stored_channels] = shape_.weights();
+    const std::int64_t stored = element_count({filters, height, width, stored_channels});
     StateSpec weight{"weight",
-                     {options.channels, input[2], height, width},
-                     {stored / options.channels, 1, width * stored_channels, stored_channels},
+                     {filters, depth, height, width},
+                     {stored / filters, 1, width * stored_channels, stored_channels},
                      stored};
     if (options.fan_out_init) {
-      const auto fan_out = static_cast<double>(options.channels * height * width);
+      const auto fan_out = static_cast<double>(filters * height * width);
       weight.initializer = {Initializer::Kind::normal, std::sqrt(2 / fan_out)};
     }
-    describe(row_shape(shape_.output()), std::move(weight), options.bias);
+    describe(row_shape(transposed_ ? shape_.input : shape_.output()), std::move(weight),
+             options.bias, element_count(row_shape(shape_.output())));
     declare().recipe = options;
+    declare().settings = fmt::format(
+        "{} {} {} {} {} {}", options.stride.height, options.stride.width, options.padding.height,
+        options.padding.width, options.dilation.height, options.dilation.width);
     declare().input_gradient_reads = {};
     if (layout.folding.height > 0) {
       fold(layout.folding);
@@ -39,10 +74,18 @@ class Conv2d final : public Weighted {
   }
 
   void prepare(PassKind kind, const Pass& pass) const override {
-    pass.ops->prepare_conv(shape(pass.rows), kind);
+    pass.ops->prepare_conv(shape(pass.rows), as_computed(kind));
   }
 
  private:
+  /// Transposing swaps the forward pass and the input gradient.
+  [[nodiscard]] PassKind as_computed(PassKind kind) const {
+    if (!transposed_ || kind == PassKind::weight_gradient) {
+      return kind;
+    }
+    return kind == PassKind::forward ? PassKind::input_gradient : PassKind::forward;
+  }
+
   /// The weights stay as they are stored, and each forward pass folds them as the image is folded.
   void fold(const core::Folding& image) {
     const core::ImageShape output = shape_.output();
@@ -59,13 +102,16 @@ class Conv2d final : public Weighted {
     Signature& signature = declare();
     signature.saved = {
         {.fixed_bytes = shape_.weight_elements() * size_of(DType::float32), .activations = true}};
-    signature.always_saves = true;
+    signature.always_saves = signature.folds_weights = true;
     ++signature.cost(PassKind::forward).kernels;
   }
 
   void multiply(const Pass& pass, PassKind kind, const void* first, const void* second,
                 void* result) const override {
-    core::Convolution product{shape(pass.rows), kind, first, second, result};
+    if (transposed_ && kind == PassKind::weight_gradient) {
+      std::swap(first, second);
+    }
+    core::Convolution product{shape(pass.rows), as_computed(kind), first, second, result};
     if (folding_.height > 0 && kind == PassKind::forward) {
       const core::ImageShape weights = folding_.folded(shape_.out_channels);
       pass.ops->run(core::InputConversion{.positions = weights.pixels(),
@@ -82,9 +128,10 @@ class Conv2d final : public Weighted {
   }
 
   [[nodiscard]] core::ConvShape shape(std::int64_t rows) const {
-    return {with_rows(shape_.input, rows), shape_.out_channels, shape_.window};
+    return {with_rows(shape_.input, rows), shape_.out_channels, shape_.window, shape_.groups};
   }
 
+  bool transposed_;
   core::ConvShape shape_;
   core::Folding folding_;  ///< Of the weights.
 };

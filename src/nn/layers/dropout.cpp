@@ -18,6 +18,7 @@ class Dropout final : public Layer {
     signature.output = input;
     signature.saved = {{.row_bytes = elements_}};
     signature.settings = fmt::format("{}", probability);
+    signature.recipe = DropoutRecipe{probability};
     signature.random = true;
     signature.cost(PassKind::forward) = {10 * static_cast<double>(elements_)};
     signature.cost(PassKind::input_gradient) = {static_cast<double>(elements_)};

@@ -8,6 +8,7 @@ class Flatten final : public Layer {
  public:
   explicit Flatten(const Shape& input) : positions_(positions_of(input)), channels_(input.back()) {
     declare().output = {positions_ * channels_};
+    declare().recipe = FlattenRecipe{};
   }
 
   void forward(const Pass& pass) const override {

@@ -15,7 +15,9 @@ class Linear final : public Weighted {
     Shape output = input;
     output.back() = options.features;
     const Shape weight{shape_.outputs, shape_.inputs};
-    describe(output, {"weight", weight, {shape_.inputs, 1}, element_count(weight)}, options.bias);
+    describe(output, {"weight", weight, {shape_.inputs, 1}, element_count(weight)}, options.bias,
+             element_count(output));
+    declare().recipe = options;
   }
 
  private:

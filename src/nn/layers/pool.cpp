@@ -10,11 +10,18 @@ core::PoolShape pool_shape(const Shape& input, const PoolOptions& options) {
   const Size2d kernel = options.kernel;
   const Size2d stride{options.stride.height == 0 ? kernel.height : options.stride.height,
                       options.stride.width == 0 ? kernel.width : options.stride.width};
-  const core::Window window = make_window(image, kernel, stride, options.padding);
+  core::Window window = make_window(image, kernel, stride, options.padding);
   if (window.pad_height > window.height / 2 || window.pad_width > window.width / 2) {
     support::fail("the padding {}x{} is more than half the kernel {}x{}; use less padding",
                   window.pad_height, window.pad_width, window.height, window.width);
   }
+  // The further window must start within the image.
+  const auto extra = [&](std::int64_t size, int taps, int step, int pad) {
+    const std::int64_t slack = core::Window::slack(size, taps, pad, 1);
+    return options.ceil_mode && slack % step > 0 && (slack / step + 1) * step < size + pad ? 1 : 0;
+  };
+  window.extra_height = extra(image.height, kernel.height, stride.height, window.pad_height);
+  window.extra_width = extra(image.width, kernel.width, stride.width, window.pad_width);
   return {image, window};
 }
 
@@ -65,12 +72,14 @@ class MaxPool final : public Pool {
 
 class AveragePool final : public Pool {
  public:
-  AveragePool(const Shape& input, const PoolOptions& options) : Pool(input, options) {}
+  AveragePool(const Shape& input, const PoolOptions& options) : Pool(input, options) {
+    declare().recipe = AveragePoolRecipe{shape(1)};
+  }
 
   /// Global average pooling: the window is the whole image, and the output has only channels.
   explicit AveragePool(const Shape& input)
-      : Pool(input,
-             {.kernel = {static_cast<int>(image_row(input).height), static_cast<int>(input[1])}}) {
+      : AveragePool(input, {.kernel = {static_cast<int>(image_row(input).height),
+                                       static_cast<int>(input[1])}}) {
     declare().output = {input.back()};
   }
 

@@ -12,7 +12,7 @@ class Sum final : public Layer {
     Signature& signature = declare();
     signature.output = input;
     signature.input_gradient_reads.output = relu;
-    signature.recipe = inputs == 1 ? Recipe(ReluRecipe{}) : AddRecipe{};
+    signature.recipe = inputs == 1 ? Recipe(Activation::relu) : AddRecipe{};
     signature.takes_two_terms = true;
     const auto elements = static_cast<double>(elements_);
     signature.cost(PassKind::forward) = {elements};

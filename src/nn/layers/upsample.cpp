@@ -15,6 +15,7 @@ class Upsample final : public Layer {
     }
     Signature& signature = declare();
     signature.output = {input[0] * factor.height, input[1] * factor.width, input[2]};
+    signature.recipe = Resizing::nearest;
     signature.cost(PassKind::input_gradient) = {
         static_cast<double>(element_count(signature.output))};
   }

@@ -38,8 +38,9 @@ class Weighted : public Layer {
   virtual void multiply(const Pass& pass, PassKind kind, const void* first, const void* second,
                         void* result) const = 0;
 
-  /// A weight without an initializer of its own gets PyTorch's default.
-  void describe(Shape output, StateSpec weight, bool bias) {
+  /// A weight without an initializer of its own gets PyTorch's default. Each of a row's `sums`
+  /// takes one of the weight's filters.
+  void describe(Shape output, StateSpec weight, bool bias, std::int64_t sums) {
     Signature& signature = declare();
     const auto elements = static_cast<double>(element_count(output));
     const std::int64_t fan_in = element_count(weight.shape) / weight.shape[0];
@@ -48,7 +49,7 @@ class Weighted : public Layer {
       weight.initializer = uniform;
     }
     signature.parameters = {std::move(weight)};
-    signature.costs.fill({.flops = 2 * elements * static_cast<double>(fan_in)});
+    signature.costs.fill({.flops = 2 * static_cast<double>(sums) * static_cast<double>(fan_in)});
     if (bias) {
       signature.parameters.push_back(vector_state("bias", output.back(), uniform));
       signature.cost(PassKind::forward).extra_elements = 2 * elements;

@@ -23,7 +23,7 @@ int additions(const Program& program, std::span<const Instruction> instructions)
     const std::int64_t bytes = core::round_up(
         signature.parameters[0].stored * size_of(core::activation_dtype(program.options.precision)),
         core::kAlignment);
-    if (const bool folded = !signature.saved.empty(); folded || bytes > room) {
+    if (signature.folds_weights || bytes > room) {
       ++launches;
       continue;
     }

@@ -59,7 +59,7 @@ struct ConvProblem {
 };
 
 void expect_float64_result(KernelRig& rig, const ConvProblem& problem) {
-  const auto& [in, filters, window] = problem.shape;
+  const auto& [in, filters, window, groups] = problem.shape;
   const Context context = rig.context();
   SCOPED_TRACE(fmt::format("{} threads, {}x{}x{}x{} to {}, window {}x{} stride {},{} pad {},{}",
                            context.team->size(), in.rows, in.height, in.width, in.channels, filters,

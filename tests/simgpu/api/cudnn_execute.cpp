@@ -68,8 +68,6 @@ void read_window(const Descriptor& window, Convolution& convolution) {
   convolution.dilation = pair(CUDNN_ATTR_CONVOLUTION_DILATIONS);
   convolution.flipped =
       window.value(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CONVOLUTION) == CUDNN_CONVOLUTION;
-  require(convolution.tensors[kInput].sizes[3] == convolution.tensors[kFilter].sizes[3],
-          CUDNN_STATUS_NOT_SUPPORTED, "grouped convolutions are not simulated");
 }
 
 const Descriptor& find_finalized(const void* handle, cudnnBackendDescriptorType_t type) {

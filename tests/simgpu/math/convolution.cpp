@@ -31,7 +31,7 @@ void for_each_tap(const Convolution& convolution, std::int64_t first_pixel, std:
     const std::int64_t column = pixel % output[2];
     for (std::int64_t r = 0; r < filter[1]; ++r) {
       const std::int64_t h = coordinate(0, row, r);
-      for (std::int64_t s = 0; s < filter[2]; ++s, unfolded += input[3]) {
+      for (std::int64_t s = 0; s < filter[2]; ++s, unfolded += filter[3]) {
         const std::int64_t w = coordinate(1, column, s);
         if (h >= 0 && h < input[1] && w >= 0 && w < input[2]) {
           visit(unfolded, ((image * input[1] + h) * input[2] + w) * input[3]);
@@ -41,11 +41,44 @@ void for_each_tap(const Convolution& convolution, std::int64_t first_pixel, std:
   }
 }
 
+/// Each group by the definition, since its matrices are too narrow to gain from a product.
+void convolve_groups(const Convolution& convolution, const std::array<const float*, 3>& operands,
+                     float* result) {
+  const std::int64_t depth = convolution.tensors[kFilter].sizes[3];
+  const std::int64_t filters = convolution.tensors[kFilter].sizes[0];
+  const std::int64_t in_a_group = filters / (convolution.tensors[kInput].sizes[3] / depth);
+  const std::int64_t window = convolution.tensors[kFilter].count() / filters;
+  const float* x = operands[kInput];
+  const float* w = operands[kFilter];
+  const float* y = operands[kOutput];
+  for_each_tap(convolution, 0, convolution.tensors[kOutput].count() / filters,
+               [&](std::int64_t unfolded, std::int64_t at) {
+                 for (std::int64_t filter = 0; filter < filters; ++filter) {
+                   const std::int64_t output = unfolded / window * filters + filter;
+                   const std::int64_t weight = filter * window + unfolded % window;
+                   const std::int64_t input = at + filter / in_a_group * depth;
+                   for (std::int64_t c = 0; c < depth; ++c) {
+                     if (convolution.result == kOutput) {
+                       result[output] += x[input + c] * w[weight + c];
+                     } else if (convolution.result == kInput) {
+                       result[input + c] += y[output] * w[weight + c];
+                     } else {
+                       result[weight + c] += x[input + c] * y[output];
+                     }
+                   }
+                 }
+               });
+}
+
 }  // namespace
 
 void convolve(const Convolution& convolution, const std::array<const float*, 3>& operands,
               float* result) {
   const std::int64_t channels = convolution.tensors[kInput].sizes[3];
+  if (channels != convolution.tensors[kFilter].sizes[3]) {
+    convolve_groups(convolution, operands, result);
+    return;
+  }
   const std::int64_t filters = convolution.tensors[kFilter].sizes[0];
   const std::int64_t window = convolution.tensors[kFilter].count() / filters;
   const std::int64_t all_pixels = convolution.tensors[kOutput].count() / filters;
