@@ -102,8 +102,11 @@ class Importer {
   Term layer_norm(const Node& node);
   Term instance_norm(const Node& node);
   OpenLayer norm(const Node& node, const View& x, std::function<Value(const OpenLayer&)> build);
-  Term with_parameter(const Node& node, const std::string& input, const Stored& parameter);
+  Term with_parameter(const Node& node, const std::string& input, Stored tensor);
   Stored stored(const std::string& name);
+  /// None if the node lacks that input, or if the exporter filled it with `neutral` for the
+  /// purpose.
+  std::optional<Stored> parameter(const Node& node, int index, double neutral);
   /// Names a layer after its tensors, and books them as its weights.
   std::string claim(const std::string& kind, const LayerTensors& tensors);
   /// Of a convolution or a linear layer, to which the file gives `count`.

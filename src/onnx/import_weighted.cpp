@@ -49,6 +49,19 @@ Stored Importer::stored(const std::string& name) {
   return *tensor;
 }
 
+std::optional<Stored> Importer::parameter(const Node& node, int index, double neutral) {
+  if (!node.has_input(index)) {
+    return std::nullopt;
+  }
+  const std::string& name = node.input(index);
+  const auto* tensor = std::get_if<Stored>(&term(name));
+  if ((tensor == nullptr || !tensor->named()) &&
+      std::ranges::all_of(known(name).values, [&](double value) { return value == neutral; })) {
+    return std::nullopt;
+  }
+  return stored(name);
+}
+
 std::string Importer::claim(const std::string& kind, const LayerTensors& tensors) {
   std::string layer;
   for (const auto& [role, tensor] : tensors) {
@@ -80,8 +93,9 @@ TensorMap Importer::read_weights() {
   TensorMap weights;
   for (const auto& [name, tensor] : weights_) {
     Tensor values = file_->read(*tensor.tensor);
-    if (values.dtype() != DType::float32) {
-      values = to_float32(values.view());
+    if (values.dtype() != DType::float32 || (values.shape() != tensor.dims && !tensor.transposed)) {
+      values = to_float32({values.bytes().data(), values.dtype(),
+                           tensor.transposed ? values.shape() : tensor.dims});
     }
     weights[name] = tensor.transposed ? transposed(values) : std::move(values);
   }
@@ -110,8 +124,8 @@ Term Importer::convolution(const Node& node) {
     x = with_margins(x, std::exchange(pads, {}));
   }
   LayerTensors tensors{{"weight", weight}};
-  if (node.has_input(2)) {
-    tensors.emplace_back("bias", stored(node.input(2)));
+  if (const std::optional<Stored> bias = parameter(node, 2, 0)) {
+    tensors.emplace_back("bias", *bias);
   }
   // What each exporter calls the tensors, or the result, of a convolution that took in a norm.
   if (weight.name.starts_with("onnx::Conv") || node.output().starts_with("getitem") ||
@@ -130,7 +144,7 @@ Term Importer::convolution(const Node& node) {
                                 .kernel = {small(weight.dims[2]), small(weight.dims[3])},
                                 .stride = pair_of(node, "strides", 1),
                                 .padding = {pads.top, pads.left},
-                                .bias = node.has_input(2),
+                                .bias = tensors.size() > 1,
                                 .groups = groups,
                                 .dilation = pair_of(node, "dilations", 1),
                                 .transposed = transposes,
@@ -141,6 +155,7 @@ Term Importer::linear(const Node& node) {
   const View x = placed(node.input(0));
   Stored weight = stored(node.input(1));
   require_support(weight.dims.size() == 2 && weight.tensor->dims_size() == 2 &&
+                      (weight.transposed || weight.dims == shape_of(*weight.tensor)) &&
                       spans_channels({x.row.back()}, x) && node.integer("transA", 0) == 0 &&
                       node.real("alpha", 1) == 1 && node.real("beta", 1) == 1,
                   "a product other than that of nn.Linear");
@@ -148,11 +163,8 @@ Term Importer::linear(const Node& node) {
     weight.transposed = !weight.transposed;
     std::swap(weight.dims[0], weight.dims[1]);
   }
-  OpenLayer layer{.view = x, .weight = weight};
+  OpenLayer layer{.view = x, .weight = weight, .bias = parameter(node, 2, 0)};
   layer.view.row.back() = layer.view.dims.back() = weight.dims[0];
-  if (node.has_input(2)) {
-    layer.bias = stored(node.input(2));
-  }
   layer.build = [this, x, weight](const OpenLayer& whole) {
     LayerTensors tensors{{"weight", weight}};
     if (whole.bias) {
@@ -202,35 +214,25 @@ Term Importer::instance_norm(const Node& node) {
 
 OpenLayer Importer::norm(const Node& node, const View& x,
                          std::function<Value(const OpenLayer&)> build) {
-  const auto parameter = [&](int index, double neutral) -> std::optional<Stored> {
-    if (!node.has_input(index)) {
-      return std::nullopt;
-    }
-    const std::string& name = node.input(index);
-    const auto* tensor = std::get_if<Stored>(&term(name));
-    if ((tensor == nullptr || !tensor->named()) &&
-        std::ranges::all_of(known(name).values, [&](double value) { return value == neutral; })) {
-      return std::nullopt;
-    }
-    return stored(name);
-  };
-  return {x, std::move(build), parameter(1, 1), parameter(2, 0)};
+  return {x, std::move(build), parameter(node, 1, 1), parameter(node, 2, 0)};
 }
 
-Term Importer::with_parameter(const Node& node, const std::string& input, const Stored& parameter) {
+Term Importer::with_parameter(const Node& node, const std::string& input, Stored tensor) {
   const bool multiplies = node.type() == "Mul";
   const auto* open = std::get_if<OpenLayer>(&term(input));
   if (open != nullptr && !open->bias && multiplies != open->weight.has_value() &&
-      spans_channels(parameter.dims, open->view)) {
+      spans_channels(tensor.dims, open->view) &&
+      (!tensor.named() || tensor.tensor->dims_size() == 1)) {
     OpenLayer fuller = *open;
-    (multiplies ? fuller.weight : fuller.bias) = parameter;
+    tensor.dims = {open->view.row.back()};
+    (multiplies ? fuller.weight : fuller.bias) = tensor;
     return fuller;
   }
   const View x = placed(input);
-  require_support(multiplies && spans_channels(parameter.dims, x),
-                  fmt::format("this use of the parameter '{}'", parameter.name));
-  return like(x, model_.scale(claim("scale", {{"", parameter}}), x.value,
-                              {.shape = shape_of(*parameter.tensor)}));
+  require_support(multiplies && spans_channels(tensor.dims, x),
+                  fmt::format("this use of the parameter '{}'", tensor.name));
+  tensor = {tensor.tensor, tensor.name, shape_of(*tensor.tensor)};
+  return like(x, model_.scale(claim("scale", {{"", tensor}}), x.value, {.shape = tensor.dims}));
 }
 
 }  // namespace millrace::onnx_io

@@ -29,6 +29,9 @@ std::string writer_of(const std::string& path) {
       return flag;
     }
   }
+  if (head.starts_with("\x08\x08\x12\x08millrace")) {  // An ONNX file's version and producer.
+    return "--output";
+  }
   if (head.starts_with('{') && has("\"launch_seconds\"")) {
     return "--save-profile";
   }

@@ -28,9 +28,13 @@ TEST_F(OnnxProgram, TrainsScoresAndExportsWithNothingElseToSay) {
 
 TEST_F(OnnxProgram, ABuiltInModelIsExportedWithItsClassNames) {
   write_idx("data/train", 16);
-  ASSERT_EQ(run("train --model cnn --data data --class-names a,b,c,d --save w.safetensors").status,
-            0);
-  ASSERT_EQ(run("export --weights w.safetensors --output out.onnx").status, 0);
+  ASSERT_EQ(
+      run("train --model cnn --data data --batch 8 --class-names a,b,c,d --save w.safetensors")
+          .status,
+      0);
+  for (int time = 0; time < 2; ++time) {  // It may replace an earlier export.
+    ASSERT_EQ(run("export --weights w.safetensors --output out.onnx").status, 0);
+  }
   EXPECT_EQ(read_onnx(folder / "out.onnx").metadata.at("class_names"), R"(["a","b","c","d"])");
   EXPECT_NEAR(json_of("eval --model out.onnx --data data")["loss"],
               json_of("eval --weights w.safetensors --data data")["loss"], 1e-6);
@@ -60,7 +64,7 @@ TEST_F(OnnxProgram, ACheckpointFollowsAMovedFileAndRefusesAChangedOne) {
 TEST_F(OnnxProgram, NoOutputReplacesTheNetworksFile) {
   EXPECT_EQ(run(train + "--steps 1 --save w.safetensors").status, 0);
   expect_refusal(train + "--save net.onnx", {"--model"});
-  expect_refusal("export --weights w.safetensors --output net.onnx", {"another --output"});
+  expect_refusal("export --weights w.safetensors --output net.onnx", {"--output would overwrite"});
   EXPECT_EQ(read_file(folder / "net.onnx"), read_file(exported("old")));
 }
 

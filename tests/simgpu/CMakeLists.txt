@@ -72,3 +72,9 @@ add_library(simgpu_nvml SHARED nvml.cpp)
 millrace_defaults(simgpu_nvml)
 set_target_properties(simgpu_nvml PROPERTIES
   OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/nvml)
+
+# Likewise.
+add_library(simgpu_driver SHARED driver.cpp)
+millrace_defaults(simgpu_driver)
+set_target_properties(simgpu_driver PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/driver)

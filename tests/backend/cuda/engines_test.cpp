@@ -51,6 +51,49 @@ std::vector<core::ConvShape> resnet_convolutions(std::int64_t rows, std::int64_t
   return shapes;
 }
 
+/// Those of MobileNetV2 and ResNeXt-50 at 224 px and 32 rows, less ResNeXt's stem, which is
+/// ResNet's.
+std::vector<core::ConvShape> grouped_networks_convolutions() {
+  std::vector<core::ConvShape> shapes{{{32, 113, 113, 16}, 32, {2, 2}}};  // The folded stem.
+  std::int64_t size = 112;
+  std::int64_t channels = 32;
+  const auto add = [&](std::int64_t out, int kernel, int stride, std::int64_t groups) {
+    const core::ConvShape shape{{32, size, size, std::exchange(channels, out)},
+                                out,
+                                {kernel, kernel, stride, stride, kernel / 2, kernel / 2},
+                                groups};
+    size /= stride;
+    if (std::find(shapes.begin(), shapes.end(), shape) == shapes.end()) {
+      shapes.push_back(shape);
+    }
+  };
+  // {expansion, channels, blocks, stride}.
+  constexpr int kStages[][4] = {{1, 16, 1, 1}, {6, 24, 2, 2},  {6, 32, 3, 2}, {6, 64, 4, 2},
+                                {6, 96, 3, 1}, {6, 160, 3, 2}, {6, 320, 1, 1}};
+  for (const auto& [expansion, out, blocks, stride] : kStages) {
+    for (int block = 0; block < blocks; ++block) {
+      add(channels * expansion, 1, 1, 1);
+      add(channels, 3, block == 0 ? stride : 1, channels);
+      add(out, 1, 1, 1);
+    }
+  }
+  add(1280, 1, 1, 1);
+  size = 56;
+  channels = 64;
+  for (std::int64_t width = 128; width <= 1024; width *= 2) {
+    const auto [size_before, channels_before] = std::pair(size, channels);
+    add(2 * width, 1, width == 128 ? 1 : 2, 1);
+    size = size_before;
+    channels = channels_before;
+    for (const int stride : {width == 128 ? 1 : 2, 1}) {
+      add(width, 1, 1, 1);
+      add(width, 3, stride, 32);
+      add(2 * width, 1, 1, 1);
+    }
+  }
+  return shapes;
+}
+
 /// Images are padded for the tensor cores.
 std::int64_t stored_channels(std::int64_t channels, Precision precision) {
   return precision == Precision::fp32 ? channels : precision == Precision::tf32 ? 4 : 8;
@@ -87,6 +130,25 @@ TEST_P(ResNetEngines, ExistForEveryPassAndAreDeterministic) {
   }
   // ResNet-50 has 23 distinct convolutions, and ResNet-18 six more.
   EXPECT_EQ(planned, (std::string(GetParam()) == "t4" ? 1 : 3) * 4 * 29 * 3);
+}
+
+/// Runs by itself, with tests/simgpu/driver.cpp, as cuDNN compiles some of these engines.
+TEST_P(ResNetEngines, DISABLED_ExistForMobileNetV2AndResNeXt) {
+  simgpu::reset({.devices = 1, .profile = GetParam()});
+  const Gpus gpus = open_gpus({0});
+  const EngineChooser chooser(CudaDevice::of(*gpus[0]).context());
+  const Precision precision = gpus[0]->info().precisions.back();
+  int compiled = 0;
+  for (const core::ConvShape& shape : grouped_networks_convolutions()) {
+    for (const PassKind pass : kPasses) {
+      const ConvProblem problem{shape, pass, precision, kAmpleWorkspace};
+      const Engine engine = chooser.candidates(problem, 1).at(0);
+      expect_fit(engine, problem);
+      compiled += shape.groups == shape.out_channels && !engine.from_fallback ? 1 : 0;
+      std::cout << name_of(problem) << " " << engine.name() << " " << engine.from_fallback << "\n";
+    }
+  }
+  EXPECT_GT(compiled, 0);
 }
 
 TEST_P(ResNetEngines, ThatAreCompiledAlreadyAddABiasAResidualAndAReluOnTensorCores) {
