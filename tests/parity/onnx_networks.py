@@ -108,6 +108,9 @@ def export(model, size, path, exporter, **more):
     """The guide's two lines."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    for module in model.eval().modules():
+        if isinstance(module, nn.Dropout):
+            module.train()
     example = (torch.randn(2, 3, size, size),)
     keep = {"optimize": False}
     if exporter == "old":

@@ -38,7 +38,7 @@ def worst_error(found, exact):
 def check(name, exporter, options, folder):
     model, size = network(name)
     path = folder / "net.onnx"
-    export(copy.deepcopy(model).train(), size, path, exporter)
+    export(model, size, path, exporter)
     images = torch.randn(ROWS, 3, size, size)
     logits = model.eval()(images).detach()
     labels = torch.randint(logits.shape[1], logits[:, 0].shape)

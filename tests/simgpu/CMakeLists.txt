@@ -73,8 +73,15 @@ millrace_defaults(simgpu_nvml)
 set_target_properties(simgpu_nvml PROPERTIES
   OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/nvml)
 
-# Likewise.
-add_library(simgpu_driver SHARED driver.cpp)
+# Likewise. It has all the functions of the toolkit's stub, and all but driver.cpp's fail.
+find_file(SIMGPU_DRIVER_STUB libcuda.so PATHS ${CUDAToolkit_LIBRARY_DIR}/stubs NO_DEFAULT_PATH)
+execute_process(COMMAND ${CMAKE_NM} -D --defined-only ${SIMGPU_DRIVER_STUB} OUTPUT_VARIABLE symbols)
+string(REGEX MATCHALL " cu[A-Za-z0-9_]+" symbols "${symbols}")
+list(TRANSFORM symbols REPLACE "(.+)" "extern \"C\" [[gnu::weak]] int\\1() { return 34@end@ }\n")
+list(JOIN symbols "" symbols)
+string(REPLACE "@end@" ";" symbols "${symbols}")
+file(CONFIGURE OUTPUT failing_driver.cpp CONTENT "@symbols@" @ONLY)
+add_library(simgpu_driver SHARED driver.cpp ${CMAKE_CURRENT_BINARY_DIR}/failing_driver.cpp)
 millrace_defaults(simgpu_driver)
-set_target_properties(simgpu_driver PROPERTIES
+set_target_properties(simgpu_driver PROPERTIES UNITY_BUILD OFF
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/driver)

@@ -4,6 +4,16 @@ millrace_test(cuda_backend_tests
     links_test.cpp offsets_test.cpp traffic_test.cpp
   LINKS millrace_cuda millrace_checks millrace_simgpu millrace_test_support)
 
+# Compiling takes 15 s for each GPU, so the quick tests take one.
+function(compiled_engines_test name filter labels)
+  add_test(NAME ${name} COMMAND cuda_backend_tests --gtest_brief=1 --gtest_also_run_disabled_tests
+    --gtest_filter=*MobileNetV2${filter})
+  set_tests_properties(${name} PROPERTIES LABELS "${labels}"
+    ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${PROJECT_BINARY_DIR}/tests/driver)
+endfunction()
+compiled_engines_test(compiled_engines_h100 "*h100" "")
+compiled_engines_test(compiled_engines_others "*-*h100" full)
+
 # The kernels once more, as far as PTX.
 add_library(millrace_cuda_ptx OBJECT $<TARGET_PROPERTY:millrace_cuda_kernels,SOURCES>)
 target_include_directories(millrace_cuda_ptx

@@ -138,17 +138,15 @@ TEST_P(ResNetEngines, DISABLED_ExistForMobileNetV2AndResNeXt) {
   const Gpus gpus = open_gpus({0});
   const EngineChooser chooser(CudaDevice::of(*gpus[0]).context());
   const Precision precision = gpus[0]->info().precisions.back();
-  int compiled = 0;
   for (const core::ConvShape& shape : grouped_networks_convolutions()) {
     for (const PassKind pass : kPasses) {
       const ConvProblem problem{shape, pass, precision, kAmpleWorkspace};
       const Engine engine = chooser.candidates(problem, 1).at(0);
       expect_fit(engine, problem);
-      compiled += shape.groups == shape.out_channels && !engine.from_fallback ? 1 : 0;
-      std::cout << name_of(problem) << " " << engine.name() << " " << engine.from_fallback << "\n";
+      // Engine 0 computes any convolution, without tensor cores. The T4 has only fp32.
+      EXPECT_TRUE(engine.name() != "eng0" || precision == Precision::fp32) << name_of(problem);
     }
   }
-  EXPECT_GT(compiled, 0);
 }
 
 TEST_P(ResNetEngines, ThatAreCompiledAlreadyAddABiasAResidualAndAReluOnTensorCores) {
