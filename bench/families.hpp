@@ -12,6 +12,8 @@ void add_ceilings(Target& target);
 void add_kernels(Target& target);
 void add_products(Target& target);
 void add_launches(Target& target);
+void add_own_products(Target& target, const Settings& settings);
+void add_own_norms(Target& target, const Settings& settings);
 
 // Once. The target is the first of the devices, which are distinct.
 

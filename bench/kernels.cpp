@@ -47,6 +47,14 @@ Measurement measure_kernel(Target& target, const Kernel& kernel) {
 /// Builds the list at the target's sizes.
 class Catalogue {
  public:
+  Catalogue(const Target& target, const std::vector<std::vector<int>>& norms)
+      : target_(target), rows_(target.rows()) {
+    for (const std::vector<int>& n : norms) {
+      add_batch_norm({n[0], n[1], n[2], n[3]}, false);
+      add_batch_norm({n[0], n[1], n[2], n[3]}, true);
+    }
+  }
+
   explicit Catalogue(const Target& target) : target_(target), rows_(target.rows()) {
     add_batch_norm(image(112, 64), false, {.pool = {nn::with_rows(image(112, 64), 1), kStemPool}});
     add_batch_norm(image(28, 512), true, {.shortcut = true});
@@ -169,13 +177,20 @@ class Catalogue {
   std::int64_t rows_;
 };
 
-}  // namespace
-
-void add_kernels(Target& target) {
-  const Catalogue catalogue(target);
+void add_all(Target& target, const Catalogue& catalogue) {
   for (const Kernel& kernel : catalogue.kernels) {
     target.add("kernel", kernel.name, [&target, kernel] { return measure_kernel(target, kernel); });
   }
+}
+
+}  // namespace
+
+void add_kernels(Target& target) {
+  add_all(target, Catalogue(target));
+}
+
+void add_own_norms(Target& target, const Settings& settings) {
+  add_all(target, Catalogue(target, settings.norms));
 }
 
 }  // namespace millrace::bench

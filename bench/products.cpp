@@ -64,19 +64,47 @@ std::int64_t planned_workspace(const Target& target) {
 }
 
 void add_product(Target& target, const char* family, const std::string& name,
-                 const checks::Case& entry, int layers) {
-  target.add(family, name, [&target, entry, layers] {
+                 const checks::Case& entry, int layers, std::int64_t workspace = 0) {
+  target.add(family, name, [&target, entry, layers, workspace] {
     const double ceiling = target.large_gemm().rate();
     checks::Call call = checks::make_call(entry, target.precision());
-    return Measurement{time_primitive(target, entry, call, planned_workspace(target)).seconds,
-                       Unit::flops,
-                       product_flops(entry),
-                       ceiling,
-                       {{"layers", layers}}};
+    return Measurement{
+        time_primitive(target, entry, call, workspace > 0 ? workspace : planned_workspace(target))
+            .seconds,
+        Unit::flops,
+        product_flops(entry),
+        ceiling,
+        {{"layers", layers}}};
   });
 }
 
 }  // namespace
+
+void add_own_products(Target& target, const Settings& settings) {
+  for (const std::vector<int>& n : settings.convolutions) {
+    const int side = n[5];
+    Model model;  // It checks the sizes, and its plan gives the workspace that a step would have.
+    const Value y = model.conv2d(
+        "--conv", model.input("x", {n[1], n[2], n[3]}),
+        {.channels = n[4], .kernel = side, .stride = n[6], .padding = side / 2, .groups = n[7]});
+    model.mse(y, model.target("y", model.shape(y)));
+    const std::int64_t workspace = plan(model, {.batch = n[0]}).options().workspace_bytes;
+    const core::ConvShape shape{
+        {n[0], n[1], n[2], n[3]}, n[4], {side, side, n[6], n[6], side / 2, side / 2}, n[7]};
+    for (const auto& [pass, pass_name] : kPasses) {
+      add_product(target, "conv",
+                  fmt::format("{0}/{1}-{2}x{2}s{3}-{4}g{5}", pass_name, shape_text(shape.input),
+                              side, n[6], n[4], n[7]),
+                  checks::ConvCase{shape, pass}, 1, workspace);
+    }
+  }
+  for (const std::vector<int>& n : settings.linears) {
+    for (const auto& [pass, pass_name] : kPasses) {
+      add_product(target, "linear", fmt::format("{}/{}x{}-{}", pass_name, n[0], n[1], n[2]),
+                  checks::LinearCase{{n[0], n[1], n[2]}, pass}, 1);
+    }
+  }
+}
 
 void add_products(Target& target) {
   const std::vector<Convolution> convolutions = resnet50_convolutions(target);

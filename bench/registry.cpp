@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 
 #include <fmt/core.h>
 
@@ -11,8 +12,20 @@ namespace millrace::bench {
 namespace {
 
 constexpr std::size_t kLeastSamples = 3;
-constexpr std::size_t kMostSamples = 31;
-constexpr double kSamplingSeconds = 0.25;
+constexpr std::size_t kMostSamples = 1001;
+constexpr std::size_t kSamplesToJudge = 9;
+constexpr double kSamplingSeconds = 2;
+constexpr double kSmallNoise = 0.01;
+
+/// Half the width of the median's 95% interval, over the median. By the binomial distribution, that
+/// interval reaches about sqrt(n) samples to either side.
+double noise_of(std::vector<double> seconds) {
+  std::ranges::sort(seconds);
+  const std::size_t middle = seconds.size() / 2;
+  const auto reach =
+      std::min(static_cast<std::size_t>(std::sqrt(seconds.size())), (seconds.size() - 1) / 2);
+  return (seconds[middle + reach] - seconds[middle - reach]) / (2 * seconds[middle]);
+}
 
 }  // namespace
 
@@ -48,7 +61,9 @@ std::vector<double> Registry::sample(const std::function<double()>& once) const 
   do {
     spent += host_seconds([&] { seconds.push_back(once()); });
   } while (!settings_.tiny && seconds.size() < kMostSamples &&
-           (seconds.size() < kLeastSamples || spent < kSamplingSeconds));
+           (seconds.size() < kLeastSamples ||
+            (spent < kSamplingSeconds &&
+             (seconds.size() < kSamplesToJudge || noise_of(seconds) > kSmallNoise))));
   return seconds;
 }
 
@@ -72,6 +87,7 @@ void Registry::report(benchmark::State& state, const Measurement& measured) cons
   }
   const auto [least, most] = std::minmax_element(measured.seconds.begin(), measured.seconds.end());
   counters["% spread"] = 100 * (*most - *least) / median;
+  counters["% noise"] = 100 * noise_of(measured.seconds);
   counters["samples"] = static_cast<double>(measured.seconds.size());
   if (settings_.tiny) {
     state.SetLabel(settings_.simulated ? "simulated" : "tiny");

@@ -20,6 +20,14 @@ struct Settings {
   int image_size = 0;  ///< 0: the device's own default.
   bool tiny = false;   ///< Sizes that exercise the code and measure nothing.
   bool simulated = false;
+  /// The user's own shapes, as typed. With any, nothing else runs but the ceilings.
+  std::vector<std::vector<int>> convolutions;
+  std::vector<std::vector<int>> linears;
+  std::vector<std::vector<int>> norms;
+
+  [[nodiscard]] bool has_own_shapes() const {
+    return !convolutions.empty() || !linears.empty() || !norms.empty();
+  }
 };
 
 enum class Unit : std::uint8_t { bytes, flops, items };
@@ -49,7 +57,7 @@ class Registry {
   /// The body checks a result, throwing if that is wrong, and only then takes its samples.
   void add(const std::string& name, std::function<Measurement()> body);
 
-  /// Collects the seconds that `once` returns: up to 31 samples, and fewer of slow work.
+  /// Collects the seconds that `once` returns, until their median is known to about 1%, or for 2 s.
   [[nodiscard]] std::vector<double> sample(const std::function<double()>& once) const;
 
  private:

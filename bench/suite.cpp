@@ -8,6 +8,7 @@
 
 #include "bench/families.hpp"
 #include "support/text.hpp"
+#include "support/values.hpp"
 
 namespace millrace::bench {
 namespace {
@@ -23,6 +24,10 @@ void print_help() {
       "  --precision=NAME   default: bf16 where the device has it, else fp32\n"
       "  --rows=COUNT       default 32\n"
       "  --image-size=SIDE  default: 224 on a GPU, 128 on the CPU\n"
+      "  --conv=N,H,W,C,K,SIDE[,STRIDE[,GROUPS]]  only this convolution: K filters, padded by "
+      "SIDE/2\n"
+      "  --linear=N,INPUTS,OUTPUTS                only this linear layer\n"
+      "  --norm=N,H,W,C                           only this batch norm; all three can be repeated\n"
       "  --tiny             sizes that exercise the code and measure nothing\n"
       "Google Benchmark's own:");
   benchmark::PrintDefaultHelp();
@@ -36,6 +41,20 @@ int parse_count(std::string_view argument, int least, int most) {
     support::fail("'{}' is not possible; give a number from {} to {}", argument, least, most);
   }
   return count;
+}
+
+/// From `least` to `most` sizes. Those that are left out are 1.
+std::vector<int> parse_sizes(std::string_view argument, std::size_t least, std::size_t most) {
+  std::vector<int> sizes;
+  for (const std::string& part :
+       support::split_list(std::string(argument.substr(argument.find('=') + 1)))) {
+    sizes.push_back(parse_count(part, 1, 1 << 20));
+  }
+  if (sizes.size() < least || sizes.size() > most) {
+    support::fail("'{}' has the wrong number of sizes; --help shows them", argument);
+  }
+  sizes.resize(most, 1);
+  return sizes;
 }
 
 /// Reads what Google Benchmark has left of the command line.
@@ -53,6 +72,12 @@ Settings parse_settings(std::span<char* const> arguments, bool simulated) {
       settings.rows = parse_count(argument, 1, 4096);
     } else if (argument.starts_with("--image-size=")) {
       settings.image_size = parse_count(argument, 64, 1024);
+    } else if (argument.starts_with("--conv=")) {
+      settings.convolutions.push_back(parse_sizes(argument, 6, 8));
+    } else if (argument.starts_with("--linear=")) {
+      settings.linears.push_back(parse_sizes(argument, 3, 3));
+    } else if (argument.starts_with("--norm=")) {
+      settings.norms.push_back(parse_sizes(argument, 4, 4));
     } else if (argument == "--tiny") {
       settings.tiny = true;
     } else {
@@ -107,15 +132,22 @@ bool run_benchmarks(const Settings& settings, const Devices& devices) {
     if (std::none_of(targets.begin(), targets.end(), same_model)) {
       Target& target = targets.emplace_back(*device, registry);
       add_ceilings(target);
+      if (settings.has_own_shapes()) {
+        add_own_products(target, settings);
+        add_own_norms(target, settings);
+        continue;
+      }
       add_kernels(target);
       add_products(target);
       add_launches(target);
     }
   }
-  add_copies(targets.front(), devices);
-  add_hand_overs(targets.front(), devices);
-  add_planning(registry);
-  add_steps(targets.front(), devices);
+  if (!settings.has_own_shapes()) {
+    add_copies(targets.front(), devices);
+    add_hand_overs(targets.front(), devices);
+    add_planning(registry);
+    add_steps(targets.front(), devices);
+  }
   describe_run(settings, devices);
   if (benchmark::RunSpecifiedBenchmarks() == 0) {
     support::fail("nothing matches the filter; --benchmark_list_tests names the benchmarks");

@@ -50,6 +50,11 @@ struct Timing {
     const WarningHandler& on_warning = {},
     const std::function<void(const std::vector<std::int64_t>&)>& on_start = {});
 
+/// Each pass of each layer of a plan, over its largest micro-batch, in the order in which they run.
+/// Unless the profile is an estimate, it times a matrix product on the first device. Waits.
+[[nodiscard]] std::vector<LayerTime> layer_times(const Plan& plan, const Profile& profile,
+                                                 const Devices& devices);
+
 struct ChosenPlan {
   Plan plan;
   std::optional<Tuning> tuning{};  ///< With a profile: how it led to the plan.
@@ -67,18 +72,27 @@ struct SweepOptions {
   /// Every combination of these three is a point. By default the sizes halve a replica's rows up
   /// to five times, and the others are the plan's.
   std::vector<std::int64_t> micro_batch_sizes{};
-  std::vector<std::string> schedules{};
+  std::vector<std::string> schedules{};  ///< Names, or the paths of CSV files.
   std::vector<std::int64_t> stage_counts{};
   Optimizer optimizer{};
   TrainerOptions trainer{};
   TuneOptions tune{};
+  /// The points take turns, so these steps are divided among up to three rounds, each with a
+  /// warm-up.
   TimingOptions timing{.warmup = 1, .steps = 5};
   /// Optional: gives a profile that holds these micro-batch sizes, to cut and predict each point.
   std::function<std::optional<Profile>(const std::vector<std::int64_t>& rows)> profile{};
-  /// Called before a point is timed, for instance to load weights.
+  /// Called before each turn of a point, for instance to load weights.
   std::function<void(Trainer&, std::size_t index, std::size_t count)> on_start{};
-  /// Called after each point, with all the runs so far.
+  /// Called after each turn, with all the runs so far.
   std::function<void(const std::vector<SweepRun>&, std::size_t count)> on_end{};
+  /// More rounds follow while a point ties with the fastest, and they fit within this time in all.
+  double seconds = 0;
+  bool hold_cut =
+      false;  ///< Points with as many stages share the cut of the fastest predicted one.
+  /// Optional: measures a profile just before each turn, so that the machine's drift affects the
+  /// prediction as it does the steps.
+  std::function<std::optional<Profile>(const std::vector<std::int64_t>& rows)> fresh_profile{};
 };
 
 struct Sweep {
@@ -93,5 +107,7 @@ struct Sweep {
 /// is recorded with the reason. Throws InvalidArgument if no pipelined point can run. Waits.
 [[nodiscard]] Sweep sweep(const Model& model, const Devices& devices,
                           const std::shared_ptr<const Dataset>& data, const SweepOptions& options);
+/// Predicts the points and times none, so it needs no device.
+[[nodiscard]] Sweep sweep(const Model& model, const Profile& profile, const SweepOptions& options);
 
 }  // namespace millrace

@@ -37,7 +37,9 @@ class Profile {
   /// model must fit one device at these sizes. Waits.
   [[nodiscard]] static Profile measure(const Model& model, const Devices& devices,
                                        const ProfileOptions& options);
-  /// An estimate for any model from the data sheet of one of `gpu_names()`.
+  /// An estimate for any model from the data sheet of one of `gpu_names()`. Figures may follow the
+  /// name or take its place, as in "h100,memory=2000": `fp32`, `tf32` and `bf16` in TFLOP/s;
+  /// `memory`, `link` and `host` in GB/s; and `size` in GiB.
   [[nodiscard]] static Profile of_gpu(const std::string& name);
   [[nodiscard]] static std::vector<std::string> gpu_names();
   /// Throws DataError if the file is damaged or comes from a newer release.
@@ -47,11 +49,15 @@ class Profile {
 
   /// With this link between any two devices of one host.
   [[nodiscard]] Profile with_link(const Link& link) const;
+  /// With the bandwidth between the devices of one host multiplied by `factor`.
+  [[nodiscard]] Profile with_link_scaled(double factor) const;
   /// With `devices_per_host` devices in each host, and this link between hosts.
   [[nodiscard]] Profile with_network(const Link& link, int devices_per_host) const;
 
   /// Where the times come from, in words.
   [[nodiscard]] const std::string& source() const;
+  /// The speeds that predictions in this precision rest on, as a sentence.
+  [[nodiscard]] std::string speeds(Precision precision) const;
   /// Those that it can predict: the one that was measured, or all that the named GPU has.
   [[nodiscard]] std::vector<Precision> precisions() const;
   /// Between two entries of the device list, or kHostDevice.

@@ -48,7 +48,26 @@ struct SweepRun {
   std::optional<Plan> plan{};
   std::vector<double> step_times{};
   std::optional<double> bubble_fraction{};  ///< Of the median step.
+  std::optional<std::pair<double, double>> predicted_interval{};
+  bool tied = false;  ///< It cannot be told from the fastest pipelined run.
+
+  /// The measured step, or in a sweep that times nothing, the predicted one.
+  [[nodiscard]] std::optional<double> seconds() const {
+    return measured_seconds || !problem.empty() ? measured_seconds : predicted_seconds;
+  }
 };
+
+/// One pass of one layer over a micro-batch.
+struct LayerTime {
+  std::string layer{};
+  int stage = 0;
+  Activity pass = Activity::forward;  ///< Recomputation counts towards the input gradient.
+  double seconds = 0;
+  double arithmetic_share = 0;  ///< Its FLOP/s over those of a large matrix product.
+  double bandwidth_share = 0;   ///< Its bytes a second over those of a copy. Caches can pass 1.
+};
+
+[[nodiscard]] std::string layers_text(const std::vector<LayerTime>& layers);
 
 /// The fastest run with stages that leaves batch norm its rows, or null.
 [[nodiscard]] const SweepRun* best_for_training(const std::vector<SweepRun>& runs);
@@ -75,7 +94,8 @@ struct SweepRun {
 [[nodiscard]] std::string to_json(const Plan& plan);
 [[nodiscard]] std::string to_json(const Timeline& timeline);
 [[nodiscard]] std::string to_json(const Scaling& scaling, std::int64_t rows);
-// These three give a list.
+// These give a list.
+[[nodiscard]] std::string to_json(const std::vector<LayerTime>& layers);
 [[nodiscard]] std::string to_json(const std::vector<SweepRun>& runs);
 [[nodiscard]] std::string to_json(const std::vector<SelftestRow>& rows);
 [[nodiscard]] std::string to_json(const std::vector<DeviceInfo>& devices);
@@ -92,9 +112,12 @@ struct Study {
   std::optional<Tuning> alternatives{};
   std::vector<std::string> reasons{};  ///< Why the planner chose this plan.
   std::vector<SweepRun> sweep{};
-  bool has_model = true;         ///< False if `PassCosts` stand in for it.
-  bool shared_hardware = false;  ///< The devices that were measured share a GPU or cores.
-  bool simulated = false;        ///< The devices that were measured or profiled are not real.
+  bool has_model = true;           ///< False if `PassCosts` stand in for it.
+  bool shared_hardware = false;    ///< The devices that were measured share a GPU or cores.
+  bool simulated = false;          ///< The devices that were measured or profiled are not real.
+  std::vector<Remedy> remedies{};  ///< From `find_remedies`. Findings suggest no other settings.
+  std::vector<Prediction> compared{};  ///< Other schedules, to draw on the same scale.
+  std::vector<LayerTime> layers{};
 };
 
 /// What slows the step and what to do about it, in plain words, the most important first.
@@ -107,5 +130,8 @@ void write_report(const std::string& path, const Study& study);
 /// each stream, and arrows from producers to consumers. Replaces `path` atomically.
 void write_trace(const std::string& path, const std::vector<Timeline>& steps,
                  const std::vector<std::string>& device_names = {});
+/// Also has each device's activation memory over time. If the study has `layers`, each pass is
+/// divided among them in proportion to those times.
+void write_trace(const std::string& path, const std::vector<Timeline>& steps, const Study& study);
 
 }  // namespace millrace

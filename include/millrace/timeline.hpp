@@ -73,6 +73,9 @@ struct Timeline {
   std::vector<Breakdown> devices{};
   /// If it shows several processes: the most by which a rank's times may be off against rank 0's.
   double clock_error = 0;
+  /// Of a prediction: the step may be longer or shorter by this factor, going by how much the
+  /// profile's own timings varied. For a data sheet it is an assumption.
+  double uncertainty = 1;
 
   /// The compute streams' idle share of the step.
   [[nodiscard]] double bubble_fraction() const;

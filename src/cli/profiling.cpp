@@ -10,6 +10,7 @@ Profile with_stated_links(Profile profile, const Request& request) {
   if (request.profile.link) {
     profile = profile.with_link(*request.profile.link);
   }
+  profile = profile.with_link_scaled(request.profile.link_scale);
   return request.profile.network
              ? profile.with_network(*request.profile.network, request.profile.devices_per_host)
              : profile;
@@ -45,7 +46,10 @@ Profile announce_and_measure(const Setup& setup, const std::vector<std::int64_t>
 
 bool needs_profile(const Request& request) {
   return request.tune.choose_micro_batches || request.tune.choose_schedule ||
-         !request.profile.save.empty();
+         !request.profile.save.empty() || request.output.layers ||
+         !request.output.compare.empty() || request.profile.afresh ||
+         (request.plan.schedule == "search" && !request.plan.custom_schedule) ||
+         std::ranges::count(request.sweep.schedules, "search") > 0;
 }
 
 std::optional<Profile> named_profile(const Request& request) {
@@ -56,9 +60,10 @@ std::optional<Profile> named_profile(const Request& request) {
   if (named && !request.profile.save.empty()) {
     fail("--save-profile keeps what is measured here; leave it, or --gpu or --profile, out");
   }
-  if (request.profile.no_predict &&
-      (named || needs_profile(request) || request.profile.link || request.profile.network)) {
-    fail("--no-predict does not go with `auto`, a profile, --gpu or a link; leave one out");
+  if (request.profile.no_predict && (named || needs_profile(request) || request.states_links())) {
+    fail(
+        "--no-predict does not go with `auto` or any other flag that needs a profile; leave one "
+        "out");
   }
   if (!named) {
     return std::nullopt;

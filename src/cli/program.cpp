@@ -57,6 +57,11 @@ std::vector<support::NamedFile> inputs_of(const Request& request) {
        {"--class-names", request.class_names_file},
        {"--profile", request.profile.path},
        {"--schedule", request.plan.custom_schedule ? request.plan.schedule : ""}});
+  for (const auto* schedules : {&request.sweep.schedules, &request.output.compare}) {
+    for (const std::string& name : *schedules) {
+      inputs.push_back({"a schedule", support::exists(name) ? name : ""});
+    }
+  }
   // Any file of weights beside an index may be one of its shards.
   const std::filesystem::path weights = classifier.weights;
   std::error_code no_folder;

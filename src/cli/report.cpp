@@ -1,6 +1,9 @@
 #include "cli/report.hpp"
 
+#include "cli/flags/groups.hpp"
 #include "cli/ranks.hpp"
+#include "support/printable.hpp"
+#include "support/table.hpp"
 
 namespace millrace::cli {
 namespace {
@@ -115,6 +118,12 @@ std::string pipeline_text(const Job& job, std::string copies) {
   return summary_text(job.plan, devices.empty() ? "" : rank + " on " + devices);
 }
 
+TuneOptions limits_of(const Job& job) {
+  TuneOptions limits = job.request.tune;
+  limits.choose_micro_batches = limits.choose_schedule = false;
+  return limits;
+}
+
 std::optional<Tuning> with_cut_open(const Job& job) {
   if (job.request.plan.split_before.empty()) {
     return job.tuning;
@@ -122,8 +131,7 @@ std::optional<Tuning> with_cut_open(const Job& job) {
   PlanOptions options = job.plan.options();
   options.split_before.clear();
   try {
-    return tune(job.classifier.model, options, job.profile.value(),
-                {.memory_limit = job.request.tune.memory_limit});
+    return tune(job.classifier.model, options, job.profile.value(), limits_of(job));
   } catch (const OutOfMemory&) {
     return job.tuning;  // The named cut fits the limit, and the faster ones do not.
   }
@@ -238,7 +246,53 @@ Study study_of(const Job& job, const std::vector<Timeline>& steps) {
     study.alternatives = with_cut_open(job);
     study.reasons = job.tuning->reasons;
   }
+  if (job.tuning && job.profile) {
+    const Model& model = job.classifier.model;
+    study.remedies = find_remedies(model, job.tuning->best, *job.profile, limits_of(job));
+    for (const std::string& name : job.request.output.compare) {
+      const Request other = with_schedule(job.request, job.plan, name);
+      study.compared.push_back(tune(model, other.plan, *job.profile, other.tune).best);
+    }
+  }
   return study;
+}
+
+Request with_schedule(Request request, const Plan& plan, const std::string& schedule) {
+  request.plan = plan.options();
+  request.plan.chunks = 0;
+  request.plan.split_before.clear();
+  request.tune.choose_micro_batches = false;
+  store_schedule(request, schedule);
+  return request;
+}
+
+std::string predicted_text(const Timeline& step) {
+  const std::string text = support::seconds_text(step.step_seconds);
+  return step.uncertainty == 1
+             ? text
+             : fmt::format("{} ({} to {})", text,
+                           support::seconds_text(step.step_seconds / step.uncertainty),
+                           support::seconds_text(step.step_seconds * step.uncertainty));
+}
+
+void report_bound(const Prediction& prediction, Report& report) {
+  if (const std::optional<double>& bound = prediction.lower_bound) {
+    report.json["lower_bound_seconds"] = *bound;
+    report.text += fmt::format(
+        "\nlower bound: no schedule within the limits takes under {}, and this one takes {:.1f}% "
+        "more\n",
+        support::seconds_text(*bound),
+        *bound > 0 ? std::max(0.0, 100 * (prediction.timeline.step_seconds / *bound - 1)) : 0);
+  }
+}
+
+void report_assumptions(const Job& job, Report& report) {
+  if (job.tuning && job.profile) {
+    const std::string speeds = job.profile->speeds(job.plan.options().precision);
+    report.json["assumed_speeds"] = speeds;
+    report.text += "\nassumed: " + speeds + "\n";
+    report_bound(job.tuning->best, report);
+  }
 }
 
 void report_step(const Request& request, const Study& study, Report& report) {
@@ -246,6 +300,18 @@ void report_step(const Request& request, const Study& study, Report& report) {
   report.drawn += "\n" + timeline_text(step, output_style()) + "\n" + breakdown_text(step);
   if (study.has_model) {
     report.drawn += "\n" + ledger_text(step);
+  }
+  if (const std::optional<Timeline>& own = study.predicted) {
+    report.json["predicted_interval"] = {own->step_seconds / own->uncertainty,
+                                         own->step_seconds * own->uncertainty};
+  }
+  for (const auto& [plan, other, bound] : study.compared) {
+    report.json["compared"].push_back({{"schedule", plan.options().schedule},
+                                       {"step_seconds", other.step_seconds},
+                                       {"bubble_fraction", other.bubble_fraction()}});
+    report.drawn +=
+        fmt::format("\npredicted for {}:\n{}", support::printable(plan.options().schedule),
+                    timeline_text(other, output_style()));
   }
   report_findings(study, report);
   if (request.output.json) {  // A large plan has a hundred thousand spans.
@@ -269,7 +335,7 @@ void write_pictures(const Request& request, const Study& study, const std::vecto
   const OutputFlags& output = request.output;
   if (!output.trace.empty()) {
     const std::int64_t kept = std::min<std::int64_t>(std::ssize(steps), output.trace_steps);
-    write_trace(output.trace, {steps.end() - kept, steps.end()}, study.device_names);
+    write_trace(output.trace, {steps.end() - kept, steps.end()}, study);
     console.line(fmt::format("saved a trace of {} to {}", counted(kept, "step"), output.trace));
   }
   if (!output.report.empty()) {

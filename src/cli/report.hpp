@@ -47,6 +47,14 @@ Json report_scores(const Scores& scores, const std::string& lead, Report& report
 
 /// The job's prediction and what the planner would change, beside the median of any steps.
 Study study_of(const Job& job, const std::vector<Timeline>& steps);
+/// The request with the plan's devices and micro-batches, and another value of `--schedule`.
+Request with_schedule(Request request, const Plan& plan, const std::string& schedule);
+/// "12 ms (10 ms to 14 ms)".
+std::string predicted_text(const Timeline& step);
+/// Adds the lower bound of a searched schedule, if it is one.
+void report_bound(const Prediction& prediction, Report& report);
+/// Also the speeds that the job's prediction assumes.
+void report_assumptions(const Job& job, Report& report);
 /// Adds the timeline, the breakdown and the ledger of the measured step, or else of the predicted
 /// one, then the findings and the planner's reasons.
 void report_step(const Request& request, const Study& study, Report& report);

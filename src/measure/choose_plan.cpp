@@ -4,6 +4,8 @@
 
 #include <millrace/measure.hpp>
 
+#include "plan/predict/tuning.hpp"
+#include "plan/schedule/text.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
@@ -32,6 +34,9 @@ ChosenPlan choose_alone(const Model& model, const PlanOptions& options,
         "or --recompute, or use more stages",
         support::format_bytes(planned.fullest_device_bytes()),
         support::format_bytes(tune_options.memory_limit));
+  }
+  if (!planning::fits(planned, tune_options)) {
+    planning::refuse_in_flight(planning::in_flight(planned), tune_options.in_flight);
   }
   return {planned};
 }
@@ -82,6 +87,10 @@ ChosenPlan choose_plan(const Model& model, const PlanOptions& options,
     PlanOptions own = options;
     if (!choices.is_null()) {
       for_each_choice(own, [&](const char* key, auto& option) { choices.at(key).get_to(option); });
+      if (choices.contains("actions")) {
+        own.custom_schedule =
+            planning::parse_schedule(choices.at("actions").get<std::string>(), "rank 0's schedule");
+      }
     }
     return {plan(model, own)};
   }
@@ -90,6 +99,9 @@ ChosenPlan choose_plan(const Model& model, const PlanOptions& options,
   if (chosen.tuning) {
     PlanOptions own = chosen.plan.options();
     for_each_choice(own, [&](const char* key, const auto& option) { choices[key] = option; });
+    if (own.custom_schedule && !options.custom_schedule) {
+      choices["actions"] = planning::format_schedule(*own.custom_schedule);
+    }
   }
   static_cast<void>(
       processes.all_gather(choices.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)));

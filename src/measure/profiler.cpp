@@ -156,6 +156,14 @@ class Probe {
     return seconds;
   }
 
+  /// The factor by which a whole pass was furthest from the median one.
+  [[nodiscard]] double uncertainty(std::int64_t rows) const {
+    const std::vector<double>& totals = series_.at(rows).totals;
+    const auto [least, most] = std::ranges::minmax(totals);
+    const double median = support::median(totals);
+    return least > 0 ? std::max(most / median, median / least) : 1;
+  }
+
   void enqueue_updates() {
     for (std::size_t repeat = 0; repeat <= kUpdates; ++repeat) {
       eager_.enqueue(SegmentKind::update, {.kind = planning::CommandKind::update, .stage = 0});
@@ -260,11 +268,14 @@ void time_layers(const Model& model, const Devices& devices, const ProfileOption
     distinct.insert(probes.back().get());
   }
   time_passes(distinct, sizes, options.repeats);
+  std::vector<double> uncertainties;
   for (const std::int64_t rows : sizes) {
     for (int entry = 0; entry < devices.size(); ++entry) {
       data.devices[entry].layers[rows] = probes[entry]->layer_seconds(rows);
+      uncertainties.push_back(probes[entry]->uncertainty(rows));
     }
   }
+  data.uncertainty = support::median(uncertainties);
   for (Probe* probe : distinct) {
     probe->enqueue_updates();
   }

@@ -1,169 +1,124 @@
+// Times a sweep's points in rounds, so that a machine whose speed drifts favours none of them.
+
 #include <algorithm>
 
-#include <millrace/measure.hpp>
-
-#include "plan/schedule/built_in.hpp"
-#include "support/text.hpp"
+#include "measure/sweep_points.hpp"
+#include "support/statistics.hpp"
+#include "support/stopwatch.hpp"
 
 namespace millrace {
 namespace {
 
-constexpr std::size_t kDefaultSizes = 5;
+using measuring::SweepPoint;
 
-struct SweepPoint {
-  PlanOptions options;
-  SweepRun run;
-};
+constexpr std::int64_t kFirstRounds = 3;
+constexpr std::int64_t kMostRounds = 12;
 
-/// Halves of a replica's rows.
-std::vector<std::int64_t> default_sizes(std::int64_t rows) {
-  std::vector<std::int64_t> sizes;
-  do {
-    rows = (rows + 1) / 2;
-    sizes.insert(sizes.begin(), rows);
-  } while (rows > 1 && sizes.size() < kDefaultSizes);
-  return sizes;
+std::vector<SweepRun> runs_of(const std::vector<SweepPoint>& points, std::size_t count) {
+  std::vector<SweepRun> runs(count);
+  std::transform(points.begin(), points.begin() + std::ssize(runs), runs.begin(),
+                 [](const SweepPoint& point) { return point.run; });
+  return runs;
 }
 
-SweepPoint make_point(const SweepOptions& sweep, const SweepRun& run) {
-  PlanOptions options = sweep.plan;
-  options.stages = run.stages;
-  options.schedule = run.schedule;
-  options.micro_batch_size = run.micro_batch_size;
-  options.replicas = run.kind == RunKind::one_device ? 1 : options.replicas;
-  const std::vector<ScheduleInfo> known = built_in_schedules();
-  const auto info = std::find_if(known.begin(), known.end(),
-                                 [&](const ScheduleInfo& one) { return one.name == run.schedule; });
-  if (run.kind != RunKind::pipelined) {
-    options.custom_schedule.reset();
-    options.chunks = 0;
-  } else if (!sweep.schedules.empty() && info != known.end() && !info->takes_chunks) {
-    options.chunks = 0;
-  }
-  // A named cut applies to the points that have that many stages, and the planner cuts the others.
-  const int chunks = options.chunks > 0 || info == known.end() ? options.chunks : info->chunks;
-  const std::int64_t stages =
-      options.custom_schedule ? options.custom_schedule->stages : std::int64_t{run.stages} * chunks;
-  if (std::ssize(options.split_before) + 1 != stages) {
-    options.split_before.clear();
-  }
-  return {options, run};
-}
-
-std::vector<SweepPoint> sweep_points(const SweepOptions& sweep) {
-  const PlanOptions& plan = sweep.plan;
-  const std::int64_t rows = (plan.batch - 1) / std::max(plan.replicas, 1) + 1;
-  const auto or_else = []<typename T>(const std::vector<T>& given, const std::vector<T>& usual) {
-    return given.empty() ? usual : given;
+/// Marks the pipelined points that cannot be told from the fastest, and returns that one.
+std::size_t rank_points(std::vector<SweepPoint>& points) {
+  measuring::require_pipelined(points);
+  const auto competes = [](const SweepPoint& point) {
+    return point.run.kind == RunKind::pipelined && point.run.problem.empty();
   };
-  std::vector<SweepPoint> points{make_point(sweep, {RunKind::one_device, "1f1b", 1, plan.batch})};
-  bool cut_is_used = plan.split_before.empty();
-  for (const std::int64_t count : or_else(sweep.stage_counts, {std::max(plan.stages, 1)})) {
-    const auto stages = static_cast<int>(count);
-    points.push_back(make_point(sweep, {RunKind::unpipelined, "1f1b", stages, rows}));
-    for (const std::string& schedule : or_else(sweep.schedules, {plan.schedule})) {
-      for (const std::int64_t size : or_else(sweep.micro_batch_sizes, default_sizes(rows))) {
-        SweepPoint& point =
-            points.emplace_back(make_point(sweep, {RunKind::pipelined, schedule, stages, size}));
-        if (size > rows) {
-          point.run.problem =
-              fmt::format("a replica has only {}; use a smaller size or a larger batch",
-                          support::counted(rows, "row"));
-        }
-        cut_is_used = cut_is_used || !point.options.split_before.empty();
-      }
-    }
-  }
-  if (!cut_is_used) {
-    support::fail(
-        "--split-before makes {}, which no point of the sweep has; name other cuts, or none",
-        support::counted(std::ssize(plan.split_before) + 1, "stage"));
-  }
-  return points;
-}
-
-/// Notes the points that cannot be planned, and returns the sizes at which the others run.
-std::vector<std::int64_t> screen_points(const Model& model, std::vector<SweepPoint>& points) {
-  std::vector<std::int64_t> rows;
+  const auto best = std::ranges::min_element(points, {}, [&](const SweepPoint& point) {
+    return competes(point) ? point.run.seconds().value_or(HUGE_VAL) : HUGE_VAL;
+  });
+  const auto samples = [](const SweepPoint& point) {
+    return point.rounds.empty() ? std::vector(2, point.run.seconds().value_or(0)) : point.rounds;
+  };
   for (SweepPoint& point : points) {
-    try {
-      if (point.run.problem.empty()) {
-        static_cast<void>(plan(model, point.options));
-        const std::vector<std::int64_t> sizes = rows_to_profile(model, point.options);
-        rows.insert(rows.end(), sizes.begin(), sizes.end());
-      }
-    } catch (const InvalidArgument& error) {
-      point.run.problem = error.what();
-    }
+    point.run.tied = &point != &*best && competes(point) &&
+                     !support::clearly_greater(samples(point), samples(*best));
   }
-  return rows;
+  return best - points.begin();
 }
 
-[[noreturn]] void refuse_sweep(const SweepRun& last) {
-  support::fail("no point of the sweep can run; the last one: {}", last.problem);
+Sweep result_of(std::vector<SweepPoint>& points) {
+  const std::size_t best = rank_points(points);
+  points[best].timing.seconds = points[best].run.step_times;
+  // NOLINTNEXTLINE(*-unchecked-optional-access): a point without a problem has been planned.
+  return {runs_of(points, points.size()), best, points[best].chosen.value(), points[best].timing};
+}
+
+void time_round(SweepPoint& point, const Plan& plan, const Devices& devices,
+                const std::shared_ptr<const Dataset>& data, const SweepOptions& options,
+                const std::function<void(Trainer&)>& on_start) {
+  SweepRun& run = point.run;
+  if (const auto fresh = options.fresh_profile ? options.fresh_profile(point.rows) : std::nullopt) {
+    point.predictions.push_back(predict(plan, *fresh).step_seconds);
+    run.predicted_seconds = support::median(point.predictions);
+    run.predicted_interval = {std::ranges::min(point.predictions),
+                              std::ranges::max(point.predictions)};
+  }
+  run.measured_seconds.reset();  // Until this round has ended well.
+  Trainer trainer(plan, devices.slice(0, plan.device_count()), options.optimizer, options.trainer);
+  on_start(trainer);
+  point.timing = time_steps(trainer, data, options.timing);
+  point.rounds.push_back(point.timing.median());
+  run.step_times.insert(run.step_times.end(), point.timing.seconds.begin(),
+                        point.timing.seconds.end());
+  run.measured_seconds = support::median(run.step_times);
+  run.bubble_fraction = median_step(point.timing.latest).bubble_fraction();
 }
 
 }  // namespace
 
 Sweep sweep(const Model& model, const Devices& devices, const std::shared_ptr<const Dataset>& data,
             const SweepOptions& options) {
-  if (options.plan.micro_batches > 0 || options.plan.micro_batch_size > 0 ||
-      options.tune.choose_micro_batches) {
-    support::fail("a sweep sets the micro-batches itself; give --micro-batch-sizes instead");
-  }
-  std::vector<SweepPoint> points = sweep_points(options);
-  const std::vector<std::int64_t> rows = screen_points(model, points);
-  if (std::none_of(points.begin(), points.end(), [](const SweepPoint& point) {
-        return point.run.kind == RunKind::pipelined && point.run.problem.empty();
-      })) {
-    refuse_sweep(points.back().run);
-  }
-  const std::optional<Profile> profile = options.profile ? options.profile(rows) : std::nullopt;
-  std::vector<SweepRun> runs;
-  std::optional<Sweep> best;
-  const auto measure = [&](const SweepPoint& point, SweepRun& run) {
-    TuneOptions tune = options.tune;
-    tune.choose_schedule = tune.choose_schedule && run.kind == RunKind::pipelined;
-    ChosenPlan chosen = choose_plan(model, point.options, profile, tune);
-    run.plan = chosen.plan;
-    run.schedule = chosen.plan.options().schedule;
-    run.starves_batch_norm = chosen.plan.starves_batch_norm();
-    if (chosen.tuning) {
-      run.predicted_seconds = chosen.tuning->best.timeline.step_seconds;
-    }
-    Trainer trainer(chosen.plan, devices.slice(0, chosen.plan.device_count()), options.optimizer,
-                    options.trainer);
-    if (options.on_start) {
-      options.on_start(trainer, runs.size() - 1, points.size());
-    }
-    Timing timing = time_steps(trainer, data, options.timing);
-    run.measured_seconds = timing.median();
-    run.step_times = timing.seconds;
-    run.bubble_fraction = median_step(timing.latest).bubble_fraction();
-    if (run.kind == RunKind::pipelined && (!best || timing.median() < best->timing.median())) {
-      best = {{}, runs.size() - 1, std::move(chosen), std::move(timing)};
-    }
-  };
+  std::vector<SweepPoint> points = measuring::sweep_points(model, options);
+  std::vector<std::int64_t> rows;
   for (const SweepPoint& point : points) {
-    SweepRun& run = runs.emplace_back(point.run);
-    try {
-      if (run.problem.empty()) {
-        measure(point, run);
+    rows.insert(rows.end(), point.rows.begin(), point.rows.end());
+  }
+  measuring::plan_points(model, options.profile ? options.profile(rows) : std::nullopt, options,
+                         points);
+  const support::Stopwatch clock;
+  const std::int64_t first_rounds = std::clamp<std::int64_t>(options.timing.steps, 1, kFirstRounds);
+  SweepOptions own = options;
+  for (std::int64_t round = 0;; ++round) {
+    own.timing.steps = (options.timing.steps + round % first_rounds) / first_rounds;
+    for (std::size_t index = 0; index < points.size(); ++index) {
+      SweepPoint& point = points[index];
+      point.attempt([&] {
+        time_round(point, point.run.plan.value(), devices, data, own, [&](Trainer& trainer) {
+          if (options.on_start) {
+            options.on_start(trainer, index, points.size());
+          }
+        });
+      });
+      if (options.on_end) {
+        options.on_end(runs_of(points, round == 0 ? index + 1 : points.size()), points.size());
       }
-    } catch (const InvalidArgument& error) {
-      run.problem = error.what();
-    } catch (const NumericError& error) {
-      run.problem = error.what();
     }
-    if (options.on_end) {
-      options.on_end(runs, points.size());
+    rank_points(points);
+    const bool unclear =
+        std::ranges::any_of(points, [](const SweepPoint& one) { return one.run.tied; });
+    // Another round must fit the time that is left.
+    const double with_next =
+        clock.seconds() * static_cast<double>(round + 2) / static_cast<double>(round + 1);
+    if (round + 1 >= first_rounds &&
+        (!unclear || round + 1 == kMostRounds || with_next > options.seconds)) {
+      return result_of(points);
     }
   }
-  if (!best) {
-    refuse_sweep(runs.back());
+}
+
+Sweep sweep(const Model& model, const Profile& profile, const SweepOptions& options) {
+  std::vector<SweepPoint> points = measuring::sweep_points(model, options);
+  measuring::plan_points(model, profile, options, points);
+  for (SweepPoint& point : points) {
+    if (point.chosen && point.chosen->tuning) {
+      point.run.bubble_fraction = point.chosen->tuning->best.timeline.bubble_fraction();
+    }
   }
-  best->runs = std::move(runs);
-  return std::move(*best);
+  return result_of(points);
 }
 
 }  // namespace millrace

@@ -30,7 +30,7 @@ void cut(Program& program) {
 
 }  // namespace
 
-Plan plan(const Model& model, const PlanOptions& options) {
+Plan planning::draft(const Model& model, const PlanOptions& options) {
   nn::require_runs_in(model.network(), options.precision);
   auto program = std::make_shared<Program>();
   program->network = planning::network_for(model, options);
@@ -42,8 +42,13 @@ Plan plan(const Model& model, const PlanOptions& options) {
   planning::lay_out(*program);
   planning::emit_commands(*program);
   planning::insert_events(*program);
-  planning::verify(*program);
   return Plan(std::move(program));
+}
+
+Plan plan(const Model& model, const PlanOptions& options) {
+  Plan drafted = planning::draft(model, options);
+  planning::verify(drafted.program());
+  return drafted;
 }
 
 std::int64_t micro_batch_floor(const Model& model, const PlanOptions& options) {

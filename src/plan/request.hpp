@@ -25,6 +25,9 @@ nn::Network network_for(const Model& model, const PlanOptions& options);
 /// `network` is fused. Throws InvalidArgument as plan() does, but does not look at the cuts' names.
 Request resolve_request(const nn::Network& network, const PlanOptions& options);
 
+/// As plan(), but without the proof, which takes most of the time. It must not be run.
+Plan draft(const Model& model, const PlanOptions& options);
+
 /// This many micro-batches for each device keep a pipeline's bubble small.
 inline constexpr int kDefaultMicroBatchesPerDevice = 4;
 

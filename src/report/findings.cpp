@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "plan/program.hpp"
-#include "plan/request.hpp"
 #include "report/tables.hpp"
 #include "report/words.hpp"
 #include "support/printable.hpp"
@@ -88,104 +87,119 @@ void find_imbalance(const Study& study, const Timeline& step, Findings& found) {
   }
 }
 
-/// "more micro-batches", with the batch that this takes if batch norm would be left too few rows.
-std::string more_micro_batches(const Study& study) {
-  const PlanOptions& options = study.plan.options();
-  const nn::Network& network = study.plan.program().network;
-  const int count = study.plan.schedule().micro_batches;
-  if (planning::row_floor(network, options) == 1 ||
-      count < planning::most_micro_batches(network, options)) {
-    return "more micro-batches";
+/// Hands each remedy out once, and only those that gain clearly and do not contradict each other.
+class Advice {
+ public:
+  explicit Advice(const Study& study) : left_(study.remedies) {
+    // A sweep has its own answer on the micro-batches.
+    std::erase_if(left_, [&](const Remedy& remedy) {
+      return remedy.gain < kNotableShare ||
+             (!study.sweep.empty() && remedy.kind == RemedyKind::micro_batches);
+    });
+    if (std::ranges::count(left_, RemedyKind::micro_batches, &Remedy::kind) > 0) {
+      std::erase_if(left_, [](const Remedy& remedy) { return remedy.kind == RemedyKind::batch; });
+    }
   }
-  const int wanted = std::max(2 * count, planning::kDefaultMicroBatchesPerDevice * options.stages);
-  const std::int64_t rows = options.norm_rows > 0 ? options.norm_rows : kBatchNormRows;
-  return fmt::format("a batch of {} in {} micro-batches (batch norm needs {} rows in each)",
-                     rows * wanted * options.replicas, wanted, rows);
-}
 
-/// Leaves out what the step already does, and what a sweep has found to be slower.
-std::string ramp_remedy(const Study& study, const Timeline& step) {
-  const bool splits = std::any_of(step.spans.begin(), step.spans.end(), [](const Span& span) {
-    return span.activity == Activity::weight_gradient;
-  });
-  const bool tried_more = std::any_of(study.sweep.begin(), study.sweep.end(), [&](const auto& run) {
-    return run.measured_seconds && run.micro_batch_size < study.plan.micro_batch_rows()[0];
-  });
-  return fmt::format("use {}{}", tried_more ? "a larger batch" : more_micro_batches(study),
-                     splits ? "" : ", or the zb-h1 schedule");
-}
+  /// "; --schedule zb-h1 is predicted to save 9% of the step", for each of these kinds that is
+  /// left.
+  std::string take(std::initializer_list<RemedyKind> kinds) {
+    std::string text;
+    for (const RemedyKind kind : kinds) {
+      if (const auto found = std::ranges::find(left_, kind, &Remedy::kind); found != left_.end()) {
+        text += "; " + sentence(*found);
+        left_.erase(found);
+      }
+    }
+    return text;
+  }
+
+  /// A setting that helps is worth a finding even if no cause called for it.
+  void finish(Findings& found) const {
+    for (const Remedy& remedy : left_) {
+      if (remedy.kind == RemedyKind::schedule || remedy.kind == RemedyKind::micro_batches) {
+        found.push_back({remedy.gain, "Using " + sentence(remedy) + "."});
+      }
+    }
+  }
+
+ private:
+  static std::string sentence(const Remedy& remedy) {
+    return fmt::format("{} is predicted to save {} of the {}", remedy.change,
+                       rounded_percent(remedy.gain),
+                       remedy.kind == RemedyKind::batch ? "time for each row" : "step");
+  }
+
+  std::vector<Remedy> left_;
+};
 
 /// Judges the schedule by the busiest device, since the others also idle when the cut is uneven.
-void find_bubble(const Study& study, const Timeline& step, Findings& found) {
+void find_bubble(const Study& study, const Timeline& step, Advice& advice, Findings& found) {
   const std::vector<Breakdown> devices = mean_replica(study, step);
   const Breakdown& busiest =
       *std::max_element(devices.begin(), devices.end(),
                         [](const Breakdown& a, const Breakdown& b) { return a.busy() < b.busy(); });
   const double share = busiest.bubble / step.step_seconds;
-  if (devices.size() == 1 || share < kNotableBubble) {
+  if (devices.size() == 1 || share < kNotableBubble || busiest.bubble < busiest.waiting_for_host) {
     return;
   }
   const PlanOptions& options = study.plan.options();
   const int micro_batches = study.plan.schedule().micro_batches;
-  const std::string idle =
-      fmt::format("even the busiest device idles for {} of the step", rounded_percent(share));
-  if (micro_batches == 1) {
-    found.push_back({share, "With one micro-batch the stages take turns, and " + idle + "; use " +
-                                more_micro_batches(study) + "."});
-  } else if (!options.custom_schedule && options.schedule == "sequential") {
-    found.push_back(
-        {share, "The sequential schedule runs one stage at a time, and " + idle + "; use 1f1b."});
-  } else if (busiest.bubble > busiest.waiting_for_host) {
-    // When the host is the limit, more micro-batches would only slow the step.
-    found.push_back(
-        {share, fmt::format("With {} micro-batches on {} devices, {} while the pipeline "
-                            "fills and drains; {}.",
-                            micro_batches, devices.size(), idle, ramp_remedy(study, step))});
-  }
+  const std::string cause =
+      micro_batches == 1 ? "With one micro-batch the stages take turns"
+      : !options.custom_schedule && options.schedule == "sequential"
+          ? "The sequential schedule runs one stage at a time"
+          : fmt::format("With {} micro-batches on {} devices the pipeline fills and drains",
+                        micro_batches, devices.size());
+  found.push_back({share, fmt::format("{}, and even the busiest device idles for {} of the step{}.",
+                                      cause, rounded_percent(share),
+                                      advice.take({RemedyKind::schedule, RemedyKind::micro_batches,
+                                                   RemedyKind::batch}))});
 }
 
-std::string transfer_remedy(const Study& study, const Timeline& step) {
+/// The copy that costs most, and how it reaches a device that is at neither of its ends.
+std::string worst_copy(const Study& study, const Timeline& step, int device) {
   for (const LedgerEntry& entry : ledger_entries(step)) {
     if (study.has_model && entry.activity != Activity::all_reduce) {
-      return fmt::format(", above all for '{}' ({} from {} to {}); {}", entry.name,
-                         support::format_bytes(entry.bytes), place_text(entry.from),
-                         place_text(entry.to),
-                         entry.activity == Activity::transfer
-                             ? "cut where the tensors are smaller, or use a faster link"
-                             : "store the inputs as bytes, or use " + more_micro_batches(study) +
-                                   " so that uploads overlap");
+      return fmt::format(
+          ", above all for '{}' ({} from {} to {}){}", entry.name,
+          support::format_bytes(entry.bytes), place_text(entry.from), place_text(entry.to),
+          entry.to == device
+              ? ""
+              : fmt::format(", which holds up {} and so each micro-batch on its way to device {}",
+                            place_text(entry.to), device));
     }
   }
-  return "; use a faster link";
+  return "";
 }
 
-void find_waits(const Study& study, const Timeline& step, Findings& found) {
+void find_waits(const Study& study, const Timeline& step, Advice& advice, Findings& found) {
+  using enum RemedyKind;
+  const auto worst = [&](double Breakdown::*part) {
+    return static_cast<int>(std::ranges::max_element(step.devices, {}, part) -
+                            step.devices.begin());
+  };
   const auto note = [&](double Breakdown::*part, double least, const char* verb,
-                        const std::string& rest) {
-    const auto worst =
-        std::max_element(step.devices.begin(), step.devices.end(),
-                         [&](const Breakdown& a, const Breakdown& b) { return a.*part < b.*part; });
-    const double share = (*worst).*part / step.step_seconds;
+                        const std::string& rest, std::initializer_list<RemedyKind> remedies) {
+    const double share = step.devices[worst(part)].*part / step.step_seconds;
     if (share >= least) {
-      found.push_back(
-          {share, fmt::format("Device {} {} {} of the step {}.", worst - step.devices.begin(), verb,
-                              rounded_percent(share), rest)});
+      found.push_back({share, fmt::format("Device {} {} {} of the step {}{}.", worst(part), verb,
+                                          rounded_percent(share), rest, advice.take(remedies))});
     }
   };
   note(&Breakdown::exposed_transfer, kNotableShare, "waits",
-       "for transfers" + transfer_remedy(study, step));
+       "for transfers" + worst_copy(study, step, worst(&Breakdown::exposed_transfer)), {link});
   note(&Breakdown::exposed_all_reduce, kNotableShare, "waits",
        study.plan.program().shares_runs()
-           ? "for the other replicas' gradients and batch-norm statistics; use a batch that gives "
-             "each replica whole runs of rows, or freeze the statistics"
-           : "for the all-reduce of gradients; use a larger batch, or more stages and fewer "
-             "replicas");
+           ? "for the other replicas' gradients and batch-norm statistics"
+           : "for the all-reduce of gradients",
+       {batch, link});
   note(&Breakdown::waiting_for_data, kNotableShare, "waits",
-       "for the next batch; give the loader more workers, or faster storage");
-  note(&Breakdown::waiting_for_host, kNotableShare, "waits",
-       "for the host to launch work; use fewer, larger micro-batches, and leave the host a core");
+       "for the next batch; give the loader more workers, or faster storage", {});
+  note(&Breakdown::waiting_for_host, kNotableShare, "waits", "for the host to launch work",
+       {micro_batches, batch});
   note(&Breakdown::optimizer, kNotableOptimizer, "spends",
-       "in the optimizer, whose time is the same for any batch; use a larger batch");
+       "in the optimizer, whose time is the same for any batch", {batch});
 }
 
 void find_simpler_plans(const Study& study, Findings& found) {
@@ -220,12 +234,23 @@ void find_best_run(const Study& study, Findings& found) {
   if (best == nullptr) {
     return;
   }
+  const auto seconds = [](const SweepRun* run) { return run->seconds().value_or(1); };
+  std::vector<std::string> sizes{
+      fmt::format("{} ({})", best->micro_batch_size, series_text(*best))};
+  for (const SweepRun& run : study.sweep) {
+    if (run.tied) {
+      sizes.push_back(fmt::format("{} ({})", run.micro_batch_size, series_text(run)));
+    }
+  }
   std::string text =
-      fmt::format("The best micro-batch size is {} ({}), at {} a step", best->micro_batch_size,
-                  series_text(*best), seconds_text(*best->measured_seconds));
+      fmt::format("{} {}, at {}{} a step",
+                  sizes.size() == 1 ? "The best micro-batch size is"
+                                    : "No order shows among the best micro-batch sizes,",
+                  support::join(sizes, 4), best->measured_seconds ? "" : "a predicted ",
+                  seconds_text(seconds(best)));
   const SweepRun* one = fastest_run(study.sweep, RunKind::one_device);
   if (one != nullptr) {
-    const double speed_up = *one->measured_seconds / *best->measured_seconds;
+    const double speed_up = seconds(one) / seconds(best);
     text += speed_up >= 1 ? fmt::format(": {:.2f}x the speed of one device", speed_up)
                           : fmt::format(", but one device is {:.2f}x as fast", 1 / speed_up);
   }
@@ -240,7 +265,7 @@ void find_best_run(const Study& study, Findings& found) {
                               ? std::string("No size in this sweep keeps them")
                               : fmt::format("The fastest that keeps them is {} ({}), at {} a step",
                                             sound->micro_batch_size, series_text(*sound),
-                                            seconds_text(*sound->measured_seconds)))});
+                                            seconds_text(seconds(sound))))});
   }
 }
 
@@ -268,8 +293,10 @@ Findings find_all(const Study& study) {
   const std::optional<Timeline>& step = study.measured ? study.measured : study.predicted;
   if (step && step->step_seconds > 0 && !step->devices.empty()) {
     find_imbalance(study, *step, found);
-    find_bubble(study, *step, found);
-    find_waits(study, *step, found);
+    Advice advice(study);
+    find_bubble(study, *step, advice, found);
+    find_waits(study, *step, advice, found);
+    advice.finish(found);
     find_simpler_plans(study, found);
     if (std::none_of(found.begin(), found.end(), [](const Finding& f) { return f.weight > 0; })) {
       found.push_back(

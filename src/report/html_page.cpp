@@ -48,8 +48,12 @@ svg .grid{stroke:var(--line);fill:none}svg .base{stroke:var(--soft);stroke-width
 svg .strip{stroke:var(--c);stroke-width:5;fill:none}
 svg .curve{stroke:var(--c);stroke-width:2.2;fill:none}svg .dashed{stroke-dasharray:6 5;stroke-width:1.5}
 svg .hollow{fill:var(--paper);stroke:var(--c);stroke-width:1.5}
-.f{--c:#62a8e5}.b,.i{--c:#f0ad4e}.w{--c:#6cc49a}.u{--c:#a58fd8}.t{--c:#d1453b}.r{--c:#c2519f}
+.f{--c:#62a8e5}.b{--c:#ee8f45}.i{--c:#f2d05c}.w{--c:#6cc49a}.u{--c:#a58fd8}.t{--c:#d1453b}.r{--c:#c2519f}
 .d{--c:#1c8a8a}.h{--c:#8b7355}.z{--c:var(--idle)}.bar .z,.legend .z{--c:var(--line)}
+rect.later{fill-opacity:.55}summary,label{cursor:pointer;color:var(--soft);font-size:13px}
+label{margin-right:10px}.zoomed{overflow-x:auto}.zoomed h3{position:sticky;left:0}
+#zoom2:checked~.zoomed svg{width:200%}#zoom4:checked~.zoomed svg{width:400%}
+#zoom8:checked~.zoomed svg{width:800%}
 </style>
 )";
 
@@ -217,11 +221,18 @@ std::string page_html(const Study& study) {
   if (study.has_model) {
     text += memory_html(study.plan);
     if (step) {
-      text += "<h2>Ledger of transfers</h2>\n" + table_html(ledger_table(*step, kLedgerRows)) +
-              "<p class='note'>Sums over one step. A transfer is exposed while a device idles for "
+      text += "<h2>Ledger of transfers</h2>\n" +
+              table_html(ledger_table(*step, kLedgerRows, false)) +
+              "<details><summary>With the smallest too</summary>" +
+              table_html(ledger_table(*step, 2 * kLedgerRows)) +
+              "</details>\n<p class='note'>Sums over one step. A transfer is exposed while a "
+              "device idles for "
               "it, and hidden otherwise.</p>\n";
     }
     text += stages_html(study.plan);
+  }
+  if (!study.layers.empty()) {
+    text += "<h2>Layers</h2>\n" + table_html(layer_table(study.layers));
   }
   if (!study.reasons.empty()) {
     text += "<h2>Why this plan</h2>\n" + list_html(study.reasons);

@@ -9,6 +9,7 @@
 namespace millrace::report {
 namespace {
 
+constexpr double kPageWidth = 1100;
 constexpr double kLaneLeft = 70;
 constexpr double kLaneWidth = 1000;
 constexpr double kCopyHeight = 5;
@@ -55,16 +56,18 @@ class Picture {
 
   [[nodiscard]] std::string svg() const {
     const int devices = devices_shown(timeline_);
-    std::string text = fmt::format(
-        "<svg viewBox='0 0 1100 {}' role='img' aria-label='What each device does over time'>",
-        top(devices) + 18);
+    // Lengths along the time axis are percentages, so zooming stretches the passes and not the
+    // text.
+    std::string text =
+        fmt::format("<svg height='{}' role='img' aria-label='What each device does over time'>",
+                    top(devices) + 18);
     text += axis(top(devices));
     for (int device = 0; device < devices; ++device) {
       text += fmt::format("<text x='0' y='{}'>{}</text>", top(device) + height_ / 2 + 4,
                           place_text(device));
       text += box("z", 0, timeline_.step_seconds, top(device), height_) + "/>";
-      text += detailed_ ? passes(device) : shares(device);
-      text += copies(device) + "\n";
+      text += detailed_ ? passes(device) + stretched(copies(device)) : stretched(shares(device));
+      text += "\n";
     }
     return text + "</svg>\n";
   }
@@ -76,10 +79,21 @@ class Picture {
   [[nodiscard]] double top(int device) const { return device * (height_ + kCopyHeight + kLaneGap); }
 
   /// A rectangle whose element is left open, so that the caller can add a title.
-  [[nodiscard]] std::string box(const char* style, double begin, double end, double y,
+  [[nodiscard]] std::string box(const std::string& style, double begin, double end, double y,
                                 double height) const {
-    return fmt::format("<rect class='{}' x='{:.1f}' y='{}' width='{:.1f}' height='{}'", style,
-                       x(begin), y, std::max(x(end) - x(begin), 0.5), height);
+    return fmt::format("<rect class='{}' x='{}' y='{}' width='{}' height='{}'", style,
+                       across(x(begin)), y, across(std::max(x(end) - x(begin), 0.2)), height);
+  }
+
+  static std::string across(double length) {
+    return fmt::format("{:.2f}%", length / kPageWidth * 100);
+  }
+
+  /// Paths take no percentages, so they get a viewport of their own.
+  [[nodiscard]] std::string stretched(const std::string& paths) const {
+    return fmt::format(
+        "<svg viewBox='0 0 {0} {1}' height='{1}' preserveAspectRatio='none'>{2}</svg>", kPageWidth,
+        top(devices_shown(timeline_)), paths);
   }
 
   [[nodiscard]] std::string axis(double y) const {
@@ -87,19 +101,29 @@ class Picture {
     const double interval = tick_interval(range_, 10);
     for (int tick = 0; tick * interval <= range_; ++tick) {
       text += fmt::format(
-          "<path class='grid' d='M{0:.1f} 0V{1}'/><text class='mid' x='{0:.1f}' y='{2}'>{3}</text>",
-          x(tick * interval), y, y + 13, seconds_text(tick * interval));
+          "<line class='grid' x1='{0}' x2='{0}' y2='{1}'/><text class='mid' x='{0}' "
+          "y='{2}'>{3}</text>",
+          across(x(tick * interval)), y, y + 13, seconds_text(tick * interval));
     }
     return text;
   }
 
   [[nodiscard]] std::string passes(int device) const {
     std::string text;
+    std::set<int> stages;
+    for (const Span& span : timeline_.spans) {
+      if (span.device == device && span.activity == Activity::forward) {
+        stages.insert(span.stage);
+      }
+    }
     for (const Span& span : timeline_.spans) {
       if (span.device != device || !span.computes() || span.end <= 0 || span.begin >= range_) {
         continue;
       }
-      text += box(look_of(span.activity).style, span.begin, span.end, top(device), height_) +
+      const bool later =
+          std::distance(stages.begin(), stages.find(span.stage)) % 2 == 1 && stages.size() > 1;
+      text += box(look_of(span.activity).style + std::string(later ? " later" : ""), span.begin,
+                  span.end, top(device), height_) +
               fmt::format("><title>{}: {}</title></rect>", escaped(span.name),
                           seconds_text(span.end - span.begin));
       const double room = (x(span.end) - x(span.begin) - 1) / kCharacterWidth;
@@ -108,9 +132,9 @@ class Picture {
         label = std::to_string(span.micro_batch);
       }
       if (!label.empty() && static_cast<double>(label.size()) <= room) {
-        text +=
-            fmt::format("<text class='in' x='{:.1f}' y='{}'>{}</text>",
-                        (x(span.begin) + x(span.end)) / 2, top(device) + height_ / 2 + 4, label);
+        text += fmt::format("<text class='in' x='{}' y='{}'>{}</text>",
+                            across((x(span.begin) + x(span.end)) / 2),
+                            top(device) + height_ / 2 + 4, label);
       }
     }
     return text;
@@ -176,7 +200,7 @@ class Picture {
         }
         path += fmt::format("M{:.1f} 0h{:.1f}", begin, end - begin);
       }
-      if (detailed_ && !path.empty()) {
+      if (!path.empty()) {
         text += fmt::format("<path class='strip {}' transform='translate(0 {})' d='{}'/>",
                             look_of(kind).style, top(device) + height_ + 1 + kCopyHeight / 2, path);
       }
@@ -191,10 +215,10 @@ class Picture {
   double height_;
 };
 
-std::string activity_legend(const std::vector<const Timeline*>& timelines) {
+std::string activity_legend(const std::vector<Timeline>& timelines) {
   std::set<Activity> present;
-  for (const Timeline* timeline : timelines) {
-    for (const Span& span : timeline->spans) {
+  for (const Timeline& timeline : timelines) {
+    for (const Span& span : timeline.spans) {
       present.insert(span.activity == Activity::download ? Activity::upload : span.activity);
     }
   }
@@ -212,31 +236,47 @@ std::string activity_legend(const std::vector<const Timeline*>& timelines) {
 }  // namespace
 
 std::string timelines_html(const Study& study) {
-  std::vector<const Timeline*> timelines;
+  std::vector<Timeline> steps;
   double range = 0;
   double magnified = HUGE_VAL;
-  for (const std::optional<Timeline>* timeline : {&study.measured, &study.predicted}) {
-    if (*timeline && (*timeline)->step_seconds > 0) {
-      timelines.push_back(&**timeline);
-      range = std::max(range, (*timeline)->step_seconds);
-      magnified = std::min(magnified, detailed_until(**timeline));
+  std::vector<std::string> titles;
+  const auto add = [&](const std::optional<Timeline>& timeline, const Plan& plan) {
+    if (timeline && timeline->step_seconds > 0) {
+      steps.push_back(*timeline);
+      titles.push_back(study.compared.empty()
+                           ? ""
+                           : fmt::format(": {}, {}", escaped(plan.options().schedule),
+                                         seconds_text(timeline->step_seconds)));
+      range = std::max(range, timeline->step_seconds);
+      magnified = std::min(magnified, detailed_until(*timeline));
     }
+  };
+  add(study.measured, study.plan);
+  add(study.predicted, study.plan);
+  for (const Prediction& other : study.compared) {
+    add(other.timeline, other.plan);
   }
-  if (timelines.empty()) {
+  if (steps.empty()) {
     return {};
   }
   const bool detailed = std::isinf(magnified);
   const auto pictures = [&](double until, bool with_spans) {
     std::string text;
-    for (const Timeline* timeline : timelines) {
-      text += fmt::format("<h3>{}{} <small>{}</small></h3>\n",
-                          timeline->measured ? "Measured" : "Predicted",
-                          study.simulated ? " on simulated GPUs" : "", escaped(timeline->source));
-      text += Picture(*timeline, until, with_spans).svg();
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      text += fmt::format(
+          "<h3>{}{}{} <small>{}</small></h3>\n", steps[i].measured ? "Measured" : "Predicted",
+          study.simulated ? " on simulated GPUs" : "", titles[i], escaped(steps[i].source));
+      text += Picture(steps[i], until, with_spans).svg();
     }
-    return text;
+    return "<div class='zoomed'>" + text + "</div>\n";
   };
-  std::string text = "<h2>Timeline</h2>\n" + activity_legend(timelines) + pictures(range, detailed);
+  std::string text = "<h2>Timeline</h2>\n" + activity_legend(steps);
+  for (const int zoom : {1, 2, 4, 8}) {
+    text += fmt::format(
+        "<input type='radio' name='zoom' id='zoom{0}'{1}><label for='zoom{0}'>{0}x</label>", zoom,
+        zoom == 1 ? " checked" : "");
+  }
+  text += pictures(range, detailed);
   if (!detailed) {
     text +=
         "<p class='note'>There are too many passes to draw one by one. A colour's height is its "
@@ -249,8 +289,10 @@ std::string timelines_html(const Study& study) {
   return text + fmt::format(
                     "<p class='note'>Labels give {}the pass and the micro-batch. The strip below a "
                     "device shows its copies and all-reduces. {}</p>\n",
-                    has_chunks(*timelines[0]) ? "the stage, " : "",
-                    devices_left_out(*timelines[0]));
+                    std::ranges::any_of(steps, has_chunks)
+                        ? "the stage (a device's second is paler), "
+                        : "",
+                    devices_left_out(steps[0]));
 }
 
 }  // namespace millrace::report

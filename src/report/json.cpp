@@ -7,6 +7,8 @@
 #include <millrace/report.hpp>
 
 #include "report/scaling.hpp"
+#include "report/tables.hpp"
+#include "report/words.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
 
@@ -98,8 +100,8 @@ Json scaling_run_json(const ScalingRun& run, std::int64_t rows) {
 /// Without `step_times`. `first` is the run on one device.
 Json sweep_run_json(const SweepRun& run, const SweepRun& first) {
   constexpr std::array kKinds{"one_device", "unpipelined", "pipelined"};
-  const bool compares =
-      first.kind == RunKind::one_device && first.measured_seconds && run.measured_seconds;
+  const bool compares = first.kind == RunKind::one_device && first.seconds() && run.seconds();
+  const auto& interval = run.predicted_interval;
   return {{"kind", kKinds.at(static_cast<std::size_t>(run.kind))},
           {"schedule", run.schedule},
           {"stages", run.stages},
@@ -107,15 +109,20 @@ Json sweep_run_json(const SweepRun& run, const SweepRun& first) {
           {"micro_batches", run.plan ? Json(run.plan->schedule().micro_batches) : Json()},
           {"step_seconds", or_null(run.measured_seconds)},
           {"predicted_step_seconds", or_null(run.predicted_seconds)},
-          {"speedup", compares ? Json(*first.measured_seconds / *run.measured_seconds) : Json()},
+          {"speedup",
+           compares ? Json(first.seconds().value_or(0) / run.seconds().value_or(1)) : Json()},
           {"bubble_fraction", or_null(run.bubble_fraction)},
           {"fullest_device_bytes", run.plan ? Json(run.plan->fullest_device_bytes()) : Json()},
           {"split_before", run.plan ? Json(run.plan->options().split_before) : Json()},
-          {"problem", or_null(run.problem)}};
+          {"problem", or_null(run.problem)},
+          {"spread", or_null(report::spread_of(run))},
+          {"tied", run.tied},
+          {"predicted_low", interval ? Json(interval->first) : Json()},
+          {"predicted_high", interval ? Json(interval->second) : Json()}};
 }
 
 std::string csv_cell(const Json& value) {
-  if (value.is_null() || value.is_number()) {
+  if (value.is_null() || value.is_number() || value.is_boolean()) {
     return value.is_null() ? "" : value.dump();
   }
   return support::csv_text(value.is_array()
@@ -194,6 +201,19 @@ std::string to_json(const Scaling& scaling, std::int64_t rows) {
   for (const ScalingFinding& finding : scaling.findings) {
     json["findings"].push_back({{"cause", kCauseKeys.at(static_cast<std::size_t>(finding.cause))},
                                 {"text", finding.text}});
+  }
+  return text_of(json);
+}
+
+std::string to_json(const std::vector<LayerTime>& layers) {
+  Json json = Json::array();
+  for (const LayerTime& layer : layers) {
+    json.push_back({{"layer", layer.layer},
+                    {"stage", layer.stage},
+                    {"pass", report::look_of(layer.pass).name},
+                    {"seconds", layer.seconds},
+                    {"arithmetic_share", layer.arithmetic_share},
+                    {"bandwidth_share", layer.bandwidth_share}});
   }
   return text_of(json);
 }

@@ -17,9 +17,24 @@ std::string exposure_text(const LedgerEntry& entry) {
 }
 
 std::string speed_up_text(const SweepRun& run, const SweepRun* baseline) {
-  return run.measured_seconds && baseline != nullptr
-             ? fmt::format("{:.2f}x", *baseline->measured_seconds / *run.measured_seconds)
+  return run.seconds() && baseline != nullptr
+             ? fmt::format("{:.2f}x", baseline->seconds().value_or(0) / run.seconds().value_or(1))
              : "-";
+}
+
+/// A letter for each different cut, which a note spells out when it first appears.
+std::string cut_text(const SweepRun& run, std::vector<std::string>& cuts, Table& table) {
+  if (!run.plan || run.plan->options().split_before.empty()) {
+    return "-";
+  }
+  const std::string cut = support::joined(run.plan->options().split_before, ",");
+  const auto index = std::ranges::find(cuts, cut) - cuts.begin();
+  std::string letter(index / 26 + 1, static_cast<char>('A' + index % 26));
+  if (index == std::ssize(cuts)) {
+    cuts.push_back(cut);
+    table.notes.push_back(fmt::format("Cut {} is before {}", letter, cut));
+  }
+  return letter;
 }
 
 }  // namespace
@@ -52,12 +67,20 @@ std::vector<LedgerEntry> ledger_entries(const Timeline& timeline) {
 const SweepRun* fastest_run(const std::vector<SweepRun>& runs, RunKind kind, int stages) {
   const SweepRun* best = nullptr;
   for (const SweepRun& run : runs) {
-    if (run.kind == kind && run.measured_seconds && (stages == 0 || run.stages == stages) &&
-        (best == nullptr || run.measured_seconds < best->measured_seconds)) {
+    if (run.kind == kind && run.seconds() && (stages == 0 || run.stages == stages) &&
+        (best == nullptr || run.seconds() < best->seconds())) {
       best = &run;
     }
   }
   return best;
+}
+
+std::optional<double> spread_of(const SweepRun& run) {
+  if (!run.measured_seconds || run.step_times.size() < 2) {
+    return std::nullopt;
+  }
+  const auto [least, most] = std::ranges::minmax(run.step_times);
+  return (most - least) / *run.measured_seconds;
 }
 
 std::string series_text(const SweepRun& run) {
@@ -87,13 +110,20 @@ Table breakdown_table(const Timeline& timeline) {
   return table;
 }
 
-Table ledger_table(const Timeline& timeline, std::size_t most_rows) {
+Table ledger_table(const Timeline& timeline, std::size_t most_rows, bool trivia) {
   Table table{.rows = {{"tensor", "from", "to", "count", "bytes", "time", "exposed"}},
               .name_columns = 3};
   const std::vector<LedgerEntry> entries = ledger_entries(timeline);
   LedgerEntry rest;
+  std::int64_t all_bytes = 0;
   for (const LedgerEntry& entry : entries) {
-    if (table.rows.size() > most_rows) {
+    all_bytes += entry.bytes;
+  }
+  for (const LedgerEntry& entry : entries) {
+    const bool trivial =
+        entry.bytes < all_bytes / 1000 && entry.exposed < timeline.step_seconds / 1000;
+    if (table.rows.size() > most_rows || (trivial && !trivia)) {
+      ++rest.count;
       rest.bytes += entry.bytes;
       rest.exposed += entry.exposed;
       continue;
@@ -104,26 +134,51 @@ Table ledger_table(const Timeline& timeline, std::size_t most_rows) {
          std::to_string(entry.count), support::format_bytes(entry.bytes),
          seconds_text(entry.seconds), exposure_text(entry)});
   }
-  if (entries.size() > most_rows) {
-    table.notes.push_back(fmt::format(
-        "{} more move {}, {}.", entries.size() - most_rows, support::format_bytes(rest.bytes),
-        rest.exposed > 0 ? "exposed for " + seconds_text(rest.exposed) : "all hidden"));
+  if (rest.count > 0) {
+    table.notes.push_back(
+        fmt::format("{} more move {}, {}.", rest.count, support::format_bytes(rest.bytes),
+                    rest.exposed > 0 ? "exposed for " + seconds_text(rest.exposed) : "all hidden"));
+  }
+  return table;
+}
+
+Table layer_table(const std::vector<LayerTime>& layers) {
+  Table table{.rows = {{"layer", "pass", "stage", "time", "of all", "arithmetic", "bandwidth"}},
+              .name_columns = 2,
+              .notes = {"Times are the profile's, for one micro-batch. The last two columns are "
+                        "shares of a large matrix product's rate and of a copy's."}};
+  double total = 0;
+  for (const LayerTime& layer : layers) {
+    total += layer.seconds;
+  }
+  for (const LayerTime& layer : layers) {
+    table.rows.push_back({layer.layer, look_of(layer.pass).name, std::to_string(layer.stage),
+                          seconds_text(layer.seconds), percent_text(layer.seconds / total),
+                          percent_text(layer.arithmetic_share),
+                          percent_text(layer.bandwidth_share)});
   }
   return table;
 }
 
 Table sweep_table(const std::vector<SweepRun>& runs) {
-  Table table{.rows = {{"run", "size", "measured", "predicted", "error", "vs one device",
-                        "vs unpipelined"}}};
+  Table table{.rows = {{"run", "size", "cut", "measured", "spread", "predicted", "error",
+                        "vs one device", "vs unpipelined"}}};
   const auto time = [](const std::optional<double>& seconds) {
     return seconds ? seconds_text(*seconds) : "-";
   };
+  std::vector<std::string> cuts;
   for (const SweepRun& run : runs) {
     const bool both = run.measured_seconds && run.predicted_seconds;
     const bool best = &run == fastest_run(runs, RunKind::pipelined);
+    const bool shared = run.tied || (best && std::ranges::any_of(runs, &SweepRun::tied));
+    const std::optional<double> spread = spread_of(run);
     table.rows.push_back(
-        {series_text(run) + (best ? " (best)" : ""), std::to_string(run.micro_batch_size),
-         time(run.measured_seconds), time(run.predicted_seconds),
+        {series_text(run) + (shared ? " (tied)"
+                             : best ? " (best)"
+                                    : ""),
+         std::to_string(run.micro_batch_size), cut_text(run, cuts, table),
+         time(run.measured_seconds), spread ? percent_text(*spread) : "-",
+         time(run.predicted_seconds),
          both ? fmt::format("{:+.1f}%", 100 * (*run.predicted_seconds / *run.measured_seconds - 1))
               : "-",
          speed_up_text(run, fastest_run(runs, RunKind::one_device)),
@@ -141,8 +196,8 @@ Table sweep_table(const std::vector<SweepRun>& runs) {
 const millrace::SweepRun* millrace::best_for_training(const std::vector<SweepRun>& runs) {
   const SweepRun* best = nullptr;
   for (const SweepRun& run : runs) {
-    if (run.kind != RunKind::one_device && run.measured_seconds && !run.starves_batch_norm &&
-        (best == nullptr || run.measured_seconds < best->measured_seconds)) {
+    if (run.kind != RunKind::one_device && run.seconds() && !run.starves_batch_norm &&
+        (best == nullptr || run.seconds() < best->seconds())) {
       best = &run;
     }
   }

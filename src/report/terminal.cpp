@@ -140,6 +140,10 @@ std::string ledger_text(const Timeline& timeline) {
   return report::plain_table(report::ledger_table(timeline, report::kLedgerLines));
 }
 
+std::string layers_text(const std::vector<LayerTime>& layers) {
+  return report::plain_table(report::layer_table(layers));
+}
+
 std::string sweep_text(const std::vector<SweepRun>& runs) {
   return report::plain_table(report::sweep_table(runs));
 }

@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include <millrace/report.hpp>
 
+#include "plan/program.hpp"
 #include "report/words.hpp"
 #include "support/file.hpp"
 #include "support/printable.hpp"
@@ -38,6 +40,20 @@ struct Slice {
   [[nodiscard]] std::int64_t middle() const { return begin + duration / 2; }
 };
 
+/// One span for each action of the schedule, where collectives have cut it into several.
+std::vector<Span> passes_of(const Timeline& step) {
+  std::vector<Span> passes;
+  std::map<std::tuple<int, int, int, Activity>, std::size_t> places;
+  for (const Span& span : step.spans) {
+    if (span.activity <= Activity::weight_gradient && span.stage >= 0) {
+      const auto [place, fresh] = places.try_emplace(
+          {span.device, span.stage, span.micro_batch, span.activity}, passes.size());
+      (fresh ? passes.emplace_back(span) : passes[place->second]).end = span.end;
+    }
+  }
+  return passes;
+}
+
 class TraceWriter {
  public:
   /// `origin` is the earliest time, because a trace has no negative ones.
@@ -66,6 +82,51 @@ class TraceWriter {
     for (std::size_t consumer = 0; consumer < slices.size(); ++consumer) {
       for (const int producer : step.spans[consumer].producers) {
         add_arrow(slices.at(producer), slices[consumer]);
+      }
+    }
+  }
+
+  /// A micro-batch takes a slot from its forward pass until its last backward one has ended.
+  void add_memory(const std::vector<Timeline>& steps, const planning::Program& program) {
+    std::map<std::pair<int, double>, std::int64_t> changes;
+    for (const Timeline& step : steps) {
+      for (const Span& pass : passes_of(step)) {
+        const std::int64_t bytes = program.training.at(pass.stage).slot_bytes;
+        if (pass.activity == Activity::forward) {
+          changes[{pass.device, step.start + pass.begin}] += bytes;
+        } else if (pass.activity != Activity::input_gradient) {
+          changes[{pass.device, step.start + pass.end}] -= bytes;
+        }
+      }
+    }
+    std::map<int, std::int64_t> held;
+    for (const auto& [where, change] : changes) {
+      add(fmt::format(
+          R"("ph":"C","name":"saved activations","pid":{},"ts":{},"args":{{"bytes":{}}})",
+          process_of(where.first), microseconds(std::llround((where.second - origin_) * 1e9)),
+          held[where.first] += change));
+    }
+  }
+
+  void add_layers(const Timeline& step, const std::vector<LayerTime>& layers) {
+    for (const Span& pass : passes_of(step)) {
+      const auto within = [&](const LayerTime& layer) {
+        return layer.stage == pass.stage &&
+               (layer.pass == pass.activity ||
+                (pass.activity == Activity::backward && layer.pass != Activity::forward));
+      };
+      double total = 0;
+      for (const LayerTime& layer : layers) {
+        total += within(layer) ? layer.seconds : 0;
+      }
+      double at = step.start + pass.begin;
+      for (const LayerTime& layer : layers) {
+        if (within(layer)) {
+          const double begin =
+              std::exchange(at, at + (pass.end - pass.begin) * layer.seconds / total);
+          add_slice(place(process_of(pass.device), "layers, by the profile", begin, at),
+                    layer.layer, look_of(layer.pass).name, "");
+        }
       }
     }
   }
@@ -158,11 +219,8 @@ class TraceWriter {
   std::int64_t next_arrow_ = 1;
 };
 
-}  // namespace
-}  // namespace report
-
-void write_trace(const std::string& path, const std::vector<Timeline>& steps,
-                 const std::vector<std::string>& device_names) {
+TraceWriter trace_of(const std::vector<Timeline>& steps,
+                     const std::vector<std::string>& device_names) {
   double origin = steps.empty() ? 0 : steps.front().start;
   for (const Timeline& step : steps) {
     origin = std::min(origin, step.start);
@@ -183,6 +241,25 @@ void write_trace(const std::string& path, const std::vector<Timeline>& steps,
   }
   for (const Timeline& step : steps) {
     writer.add_step(step);
+  }
+  return writer;
+}
+
+}  // namespace
+}  // namespace report
+
+void write_trace(const std::string& path, const std::vector<Timeline>& steps,
+                 const std::vector<std::string>& device_names) {
+  support::replace_file(path, report::trace_of(steps, device_names).json());
+}
+
+void write_trace(const std::string& path, const std::vector<Timeline>& steps, const Study& study) {
+  report::TraceWriter writer = report::trace_of(steps, study.device_names);
+  if (study.has_model) {
+    writer.add_memory(steps, study.plan.program());
+  }
+  for (const Timeline& step : steps) {
+    writer.add_layers(step, study.layers);
   }
   support::replace_file(path, writer.json());
 }

@@ -15,7 +15,7 @@ std::string place_text(int device) {
 const Look& look_of(Activity activity) {
   static constexpr std::array<Look, 9> kLooks{{{"forward", "f", 'F', '-', "97;44"},
                                                {"backward", "b", 'B', '=', "30;43"},
-                                               {"input gradient", "i", 'I', '=', "30;43"},
+                                               {"input gradient", "i", 'I', '=', "30;103"},
                                                {"weight gradient", "w", 'W', '~', "30;42"},
                                                {"optimizer", "u", 'U', '*', "97;45"},
                                                {"upload", "d", '^', '^', "36"},

@@ -28,7 +28,7 @@ Report timing_report(const Job& job, const Study& study, const Timing& timing) {
       {{"step", fmt::format("{} (median of {}; {} to {})", support::seconds_text(median),
                             timing.seconds.size(), support::seconds_text(*range.first),
                             support::seconds_text(*range.second))},
-       {"predicted", study.predicted ? support::seconds_text(study.predicted->step_seconds) : "-"},
+       {"predicted", study.predicted ? predicted_text(*study.predicted) : "-"},
        {"idle", fmt::format("{:.1f}%", 100 * study.measured->bubble_fraction())},
        {"rate", fmt::format("{:.1f} samples/s{}", rate,
                             job.request.placement.members > 0 ? " for each member" : "")},
@@ -43,8 +43,14 @@ Report run_bench(const Request& request, Console& console) {
   Trainers trainers(job, console);
   warn_if_shared(job, console);
   const Timing timing = time_steps(trainers.members(), job.classifier.data.train, options);
-  const Study study = study_of(job, timing.latest);
+  Study study = study_of(job, timing.latest);
   Report report = timing_report(job, study, timing);
+  if (request.output.layers && job.profile) {
+    study.layers = layer_times(job.plan, *job.profile, job.placement.devices.value());
+    report.json["layers"] = Json::parse(to_json(study.layers));
+    report.drawn += "\n" + layers_text(study.layers);
+  }
+  report_assumptions(job, report);
   report.json["settings"]["warmup"] = options.warmup;
   report_step(request, study, report);
   write_pictures(request, study, timing.latest, console);
@@ -54,19 +60,22 @@ Report run_bench(const Request& request, Console& console) {
 }  // namespace
 
 Command bench_command(Request& request) {
-  return {"bench",
-          "Time training steps and show where the time goes",
-          {model_flags(request), data_flags(request),
-           timing_flags(request, "Steps to time (default 10)", "Steps before (default 3)"),
-           optimizer_flags(request), pipeline_flags(request),
-           planner_flags(request, {no_predict_flag(request)}), ensemble_flags(request),
-           device_flags(request), process_flags(request),
-           output_flags(request,
-                        {trace_flag(request), trace_steps_flag(request), report_flag(request)})},
-          {"millrace bench --model resnet18 --image-size 64 --stages 2 --report report.html",
-           "millrace bench --model mlp --widths 1000,1000,1000 --replicas 2 --batch 256 --json"},
-          run_bench,
-          Joins::always};
+  return {
+      "bench",
+      "Time training steps and show where the time goes",
+      {model_flags(request), data_flags(request),
+       timing_flags(request, "Steps to time (default 10)", "Steps before (default 3)"),
+       optimizer_flags(request), pipeline_flags(request),
+       planner_flags(request, {no_predict_flag(request)}), ensemble_flags(request),
+       device_flags(request), process_flags(request),
+       output_flags(request, {switch_flag("--layers", request.output.layers,
+                                          "List each layer's passes, and show them in the trace"),
+                              compare_flag(request), trace_flag(request), trace_steps_flag(request),
+                              report_flag(request)})},
+      {"millrace bench --model resnet18 --image-size 64 --stages 2 --report report.html",
+       "millrace bench --model mlp --widths 1000,1000,1000 --replicas 2 --batch 256 --json"},
+      run_bench,
+      Joins::always};
 }
 
 }  // namespace millrace::cli

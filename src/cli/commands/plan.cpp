@@ -18,7 +18,7 @@ void require_costs_alone(const Request& request) {
       {!request.profile.gpu.empty() || !request.profile.path.empty() ||
            !request.profile.save.empty(),
        "a profile"},
-      {request.profile.link || request.profile.network, "links"},
+      {request.states_links(), "links"},
       {request.profile.no_predict, "--no-predict"}};
   for (const auto& [given, what] : others) {
     if (given) {
@@ -51,9 +51,9 @@ void finish_plan(const Request& request, const Study& study, Report& report, Con
   }
   std::vector<Timeline> steps;
   if (study.predicted) {
-    report.text += fmt::format("\npredicted step: {}, idle {:.2f}% ({})\n",
-                               support::seconds_text(study.predicted->step_seconds),
-                               100 * study.predicted->bubble_fraction(), study.predicted->source);
+    report.text +=
+        fmt::format("\npredicted step: {}, idle {:.2f}% ({})\n", predicted_text(*study.predicted),
+                    100 * study.predicted->bubble_fraction(), study.predicted->source);
     report_step(request, study, report);
     steps.push_back(*study.predicted);
   }
@@ -82,13 +82,17 @@ Report plan_from_costs(const Request& request, Console& console) {
     slots.push_back(std::to_string(stage.slots));
   }
   report.text = fmt::format("{}\nin flight on each stage: {}\n", title, joined(slots));
-  finish_plan(request,
-              {.plan = plan,
-               .title = title,
-               .settings = listed_settings(report.json["settings"]),
-               .predicted = prediction.timeline,
-               .has_model = false},
-              report, console);
+  Study study{.plan = plan,
+              .title = title,
+              .settings = listed_settings(report.json["settings"]),
+              .predicted = prediction.timeline,
+              .has_model = false,
+              .remedies = find_remedies(request.profile.costs, prediction, request.tune)};
+  for (const std::string& name : request.output.compare) {
+    study.compared.push_back(predict_costs(with_schedule(request, plan, name)));
+  }
+  report_bound(prediction, report);
+  finish_plan(request, study, report, console);
   return report;
 }
 
@@ -111,32 +115,23 @@ Report run_plan(const Request& request, Console& console) {
     report.json["cut_points"] = cuts;
     report.text += "\n--split-before takes:\n" + joined(cuts, "\n") + "\n";
   }
+  report_assumptions(job, report);
   finish_plan(request, study_of(job, {}), report, console);
   return report;
 }
 
-std::vector<Flag> machine_flags(Request& request) {
+std::vector<Flag> plan_flags(Request& request) {
   const auto add_costs = [&request](const std::string& text) {
     const std::vector<PassCosts> costs = support::parse_costs(text);
     request.profile.costs.insert(request.profile.costs.end(), costs.begin(), costs.end());
   };
-  Flag gpu = choice_flag("--gpu", request.profile.gpu, Profile::gpu_names());
-  gpu.help = "Estimate from a data sheet: " + gpu.help;
-  return {
-      no_predict_flag(request),
-      gpu,
-      {"--costs", "F,I,W,TRANSFER", "Times in place of a model; repeat for each device or stage",
-       add_costs},
-      {"--link", "SPEED[,LATENCY]", "Between devices, such as 25GB/s,10us",
-       [&request](const std::string& text) { request.profile.link = support::parse_link(text); }},
-      {"--network", "SPEED[,LATENCY]", "Between hosts, such as 100Gbit/s,5us",
-       [&request](const std::string& text) {
-         request.profile.network = support::parse_link(text);
-       }},
-      count_flag("--devices-per-host", request.profile.devices_per_host,
-                 "With --network (default 8)"),
+  std::vector<Flag> flags = machine_flags(request);
+  flags.push_back({"--costs", "F,I,W,TRANSFER",
+                   "Times in place of a model; repeat for each device or stage", add_costs});
+  flags.push_back(
       count_flag("--processes-per-replica", request.plan.processes_per_replica,
-                 "Plan for replicas that span so many (default: 1, or as the hosts require)")};
+                 "Plan for replicas that span so many (default: 1, or as the hosts require)"));
+  return flags;
 }
 
 }  // namespace
@@ -146,11 +141,11 @@ Command plan_command(Request& request) {
                                               "Also list the names that --split-before takes"),
                                   text_flag("--save-schedule", "FILE", request.output.save_schedule,
                                             "Write the schedule as CSV"),
-                                  trace_flag(request), report_flag(request)};
+                                  compare_flag(request), trace_flag(request), report_flag(request)};
   return {"plan",
           "Show the cut, the memory, the transfers and the predicted step, without training",
           {model_flags(request), data_flags(request), optimizer_flags(request),
-           pipeline_flags(request), planner_flags(request, machine_flags(request)),
+           pipeline_flags(request), planner_flags(request, plan_flags(request)),
            device_flags(request), output_flags(request, outputs)},
           {"millrace plan --model resnet50 --stages 4 --replicas 2 --batch 256 --gpu h100",
            "millrace plan --model resnet18 --image-size 64 --stages 2 --micro-batches auto",

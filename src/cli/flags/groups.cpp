@@ -18,21 +18,6 @@ using support::split_list;
 /// A traced step keeps every command's times.
 constexpr int kMostTracedSteps = 1000;
 
-void store_schedule(Request& request, const std::string& text) {
-  const std::vector<std::string> names = schedule_names();
-  request.tune.choose_schedule = text == kAuto;
-  request.plan.schedule = text == kAuto ? PlanOptions().schedule : text;
-  request.plan.custom_schedule.reset();
-  if (text == kAuto || std::find(names.begin(), names.end(), text) != names.end()) {
-    return;
-  }
-  if (!support::exists(text)) {
-    fail("'{}' is neither a schedule nor a file; choose from {}, {}, or give a CSV file", text,
-         joined(names), kAuto);
-  }
-  request.plan.custom_schedule = read_schedule(text);
-}
-
 /// Adds the parameter groups that `parse` makes of a list. They combine with those of other flags,
 /// and `none` takes back this flag's earlier ones.
 Flag groups_flag(Request& request, const char* name, const char* value_name, const char* help,
@@ -299,11 +284,52 @@ FlagGroup planner_flags(Request& request, const std::vector<Flag>& own) {
         [&request](const std::string& text) {
           request.tune.memory_limit = support::parse_bytes(text);
         }},
+       count_flag("--in-flight", request.tune.in_flight,
+                  "The most micro-batches on a device at once (search: by default --stages)"),
        text_flag("--profile", "FILE", request.profile.path,
                  "Plan from this profile instead of measuring"),
        text_flag("--save-profile", "FILE", request.profile.save, "Write the measured profile")}};
   group.flags.insert(group.flags.end(), own.begin(), own.end());
   return group;
+}
+
+std::vector<Flag> machine_flags(Request& request) {
+  ProfileFlags& profile = request.profile;
+  const auto store_link = [&profile](const std::string& text) {
+    if (text.ends_with('x')) {
+      profile.link_scale = parse_real(text.substr(0, text.size() - 1));
+    } else {
+      profile.link = support::parse_link(text);
+    }
+  };
+  return {
+      no_predict_flag(request),
+      text_flag("--gpu", "NAME|FIGURES", profile.gpu,
+                "Estimate for a t4, a100, rtx4090, h100 or b200, or for bf16=800,memory=2000"),
+      {"--link", "SPEED[,LATENCY]", "Between devices, such as 25GB/s,10us, or 0.25x", store_link},
+      {"--network", "SPEED[,LATENCY]", "Between hosts, such as 100Gbit/s,5us",
+       [&profile](const std::string& text) { profile.network = support::parse_link(text); }},
+      count_flag("--devices-per-host", profile.devices_per_host, "With --network (default 8)")};
+}
+
+Flag compare_flag(Request& request) {
+  return {"--compare", "NAME|FILE,...", "Predict these schedules too, and draw them on one scale",
+          [&request](const std::string& text) { request.output.compare = split_list(text); }};
+}
+
+void store_schedule(Request& request, const std::string& text) {
+  const std::vector<std::string> names = schedule_names();
+  request.tune.choose_schedule = text == kAuto;
+  request.plan.schedule = text == kAuto ? PlanOptions().schedule : text;
+  request.plan.custom_schedule.reset();
+  if (text == kAuto || std::find(names.begin(), names.end(), text) != names.end()) {
+    return;
+  }
+  if (!support::exists(text)) {
+    fail("'{}' is neither a schedule nor a file; choose from {}, {}, or give a CSV file", text,
+         joined(names), kAuto);
+  }
+  request.plan.custom_schedule = read_schedule(text);
 }
 
 FlagGroup ensemble_flags(Request& request) {

@@ -40,6 +40,11 @@ FlagGroup data_flags(Request& request);
 FlagGroup pipeline_flags(Request& request);
 /// The memory limit and the profile's files, then the command's own.
 FlagGroup planner_flags(Request& request, const std::vector<Flag>& own = {});
+/// What describes a machine that is not here.
+std::vector<Flag> machine_flags(Request& request);
+Flag compare_flag(Request& request);
+/// As `--schedule` does.
+void store_schedule(Request& request, const std::string& text);
 FlagGroup ensemble_flags(Request& request);
 FlagGroup process_flags(Request& request);
 FlagGroup device_flags(Request& request);

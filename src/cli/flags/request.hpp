@@ -50,9 +50,11 @@ struct ProfileFlags {
   std::string path;
   std::string save;
   bool no_predict = false;
+  bool afresh = false;
   std::string gpu;
   std::vector<PassCosts> costs;
   std::optional<Link> link;
+  double link_scale = 1;
   std::optional<Link> network;
   int devices_per_host = 8;
 };
@@ -65,6 +67,8 @@ struct OutputFlags {
   std::string report;
   std::string csv;
   std::string onnx;
+  std::vector<std::string> compare;
+  bool layers = false;
   bool list_cuts = false;
   bool no_measure = false;
   bool json = false;
@@ -92,6 +96,9 @@ struct Request {
   std::optional<EarlierRun> resumed;
   bool simulated_gpus = false;  ///< What the program was linked with.
 
+  [[nodiscard]] bool states_links() const {
+    return profile.link || profile.link_scale != 1 || profile.network;
+  }
   [[nodiscard]] const Processes& processes() const { return placement.processes; }
 };
 

@@ -7,8 +7,10 @@
 
 #include "plan/predict/profile.hpp"
 #include "plan/predict/simulator.hpp"
+#include "plan/predict/tuning.hpp"
 #include "plan/request.hpp"
 #include "plan/schedule/built_in.hpp"
+#include "plan/verify/verify.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
@@ -187,13 +189,28 @@ Prediction predict_from_costs(const std::vector<PassCosts>& costs, const PlanOpt
   const std::vector<PassCosts> stages = costs_by_stage(costs, schedule);
   own.batch = own.micro_batches = schedule.micro_batches;
   const Model model = stand_in(schedule.stages, own.split_before);
-  const Plan planned = plan(model, own);
+  const Plan planned = planning::draft(model, own);
   const auto cost = [&](const Command& command) {
     return stated_cost(planned.program(), stages, command);
   };
-  Timeline timeline = planning::simulate(planned.program(), {cost}, planning::Steps::alone);
+  Timeline timeline = planning::simulate(planned.program(), {cost}, /*warm_up=*/3);
   timeline.source = "the stated costs";
   return {planned, std::move(timeline)};
+}
+
+/// Also searches, if the options ask for that. Throws OutOfMemory past the limit.
+Prediction best_from_costs(const std::vector<PassCosts>& costs, const PlanOptions& options,
+                           TuneOptions limits) {
+  const auto predict = std::bind_front(predict_from_costs, std::cref(costs));
+  Prediction best = predict(options);
+  if (options.schedule == planning::kSearch && !options.custom_schedule) {
+    limits.in_flight = limits.in_flight > 0 ? limits.in_flight : best.plan.device_count();
+    best = planning::with_searched_schedule(best, limits, HUGE_VAL, predict);
+  }
+  if (!planning::fits(best.plan, limits)) {
+    planning::refuse_in_flight(planning::in_flight(best.plan), limits.in_flight);
+  }
+  return best;
 }
 
 }  // namespace
@@ -210,24 +227,24 @@ Timeline predict(const Plan& plan, const Profile& profile) {
   } else if (profile.data().network) {
     costs.devices_per_thread = profile.data().devices_per_host;
   }
-  Timeline timeline = planning::simulate(program, costs, planning::Steps::steady);
+  Timeline timeline = planning::simulate(program, costs, /*warm_up=*/1);
+  timeline.uncertainty = profile.data().uncertainty;
   timeline.source = profile.source();
   return timeline;
 }
 
 Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& options,
                    const TuneOptions& tune_options) {
-  if (!tune_options.choose_schedule || options.custom_schedule) {
-    return predict_from_costs(costs, options);
-  }
+  const bool open = tune_options.choose_schedule && !options.custom_schedule;
   std::optional<Prediction> best;
   std::exception_ptr first_refusal;
   PlanOptions variant = options;
-  for (const std::string& name : planning::auto_schedules(options.chunks)) {
+  for (const std::string& name :
+       open ? planning::auto_schedules(options.chunks) : std::vector{options.schedule}) {
     variant.schedule = name;
     try {
-      Prediction tried = predict_from_costs(costs, variant);
-      if (!best || tried.timeline.step_seconds < best->timeline.step_seconds) {
+      Prediction tried = best_from_costs(costs, variant, {.in_flight = tune_options.in_flight});
+      if (!best || tried.timeline.step_seconds < (1 - 1e-9) * best->timeline.step_seconds) {
         best = std::move(tried);
       }
     } catch (const InvalidArgument&) {
@@ -237,6 +254,7 @@ Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& optio
   if (!best) {
     std::rethrow_exception(first_refusal);
   }
+  planning::verify(best->plan.program());
   return *std::move(best);
 }
 

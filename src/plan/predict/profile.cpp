@@ -5,6 +5,7 @@
 
 #include <millrace/timeline.hpp>
 
+#include "support/table.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
@@ -12,32 +13,6 @@ namespace {
 
 using planning::DeviceProfile;
 using planning::ProfileData;
-
-/// Nominal dense peaks, in TFLOP/s and GB/s in one direction.
-struct DataSheet {
-  const char* name;
-  const char* card;
-  std::array<double, 3> teraflops;
-  double memory;
-  double peer;
-  double host;
-  std::int64_t gibibytes;  ///< That a program can see, rounded down.
-};
-
-constexpr std::array<DataSheet, 5> kDataSheets{{
-    {"t4", "Tesla T4", {8.1, 0, 0}, 320, 16, 16, 14},
-    {"a100", "A100 80 GB SXM", {19.5, 156, 312}, 2039, 300, 32, 79},
-    {"rtx4090", "GeForce RTX 4090", {82.6, 82.6, 165}, 1008, 32, 32, 23},
-    {"h100", "H100 SXM", {67, 495, 989}, 3350, 450, 64, 79},
-    {"b200", "B200", {75, 1100, 2250}, 7700, 900, 64, 178},
-}};
-
-// Assumptions, not measurements.
-constexpr double kShareOfPeakArithmetic = 0.6;
-constexpr double kShareOfPeakBandwidth = 0.8;
-constexpr double kKernelLatency = 3e-6;
-constexpr double kCopyLatency = 8e-6;
-constexpr double kLaunchSeconds = 5e-6;
 
 void require_link(const Link& link) {
   const bool valid = link.latency >= 0 && std::isfinite(link.latency) && link.bandwidth >= 1;
@@ -66,49 +41,37 @@ double measured_seconds(const DeviceProfile& device, int node, nn::PassKind pass
 
 }  // namespace
 
-std::vector<std::string> Profile::gpu_names() {
-  std::vector<std::string> names;
-  names.reserve(kDataSheets.size());
-  for (const DataSheet& sheet : kDataSheets) {
-    names.emplace_back(sheet.name);
+Profile Profile::with_link_scaled(double factor) const {
+  const bool valid = factor >= 1e-6 && factor <= 1e6;
+  if (!valid) {
+    support::fail("a link cannot be scaled by {}; give a factor from 1e-6 to 1e6", factor);
   }
-  return names;
+  auto data = std::make_shared<ProfileData>(*data_);
+  data->link_scale *= factor;
+  return Profile(data);
 }
 
-Profile Profile::of_gpu(const std::string& name) {
-  const auto* sheet = std::find_if(kDataSheets.begin(), kDataSheets.end(),
-                                   [&](const DataSheet& entry) { return name == entry.name; });
-  if (sheet == kDataSheets.end()) {
-    support::fail("there is no data sheet for the GPU '{}'; choose one of {}", name,
-                  support::join(gpu_names()));
-  }
-  const auto reached = [](double peak) { return peak * 1e9 * kShareOfPeakBandwidth; };
-  const Link host{kCopyLatency, reached(sheet->host)};
-  const Link peer{kCopyLatency, reached(sheet->peer)};
-  ProfileData data;
-  data.source = fmt::format("an estimate from the data sheet of the {}", sheet->card);
-  data.devices.push_back({.description = sheet->card,
-                          .memory_bandwidth = reached(sheet->memory),
-                          .update_bandwidth = reached(sheet->memory),
-                          .launch = kLaunchSeconds,
-                          .upload = host,
-                          .download = host,
-                          .forward = peer,
-                          .backward = peer,
-                          .local = {kCopyLatency, reached(sheet->memory) / 2},
-                          .plannable_bytes = planning::plannable_bytes(sheet->gibibytes << 30)});
-  planning::Roofline roofline{sheet->teraflops, kKernelLatency};
-  for (double& flops : roofline.flops) {
-    flops *= 1e12 * kShareOfPeakArithmetic;
-  }
-  data.roofline = roofline;
-  return Profile(std::make_shared<ProfileData>(std::move(data)));
+std::string Profile::speeds(Precision precision) const {
+  const auto text = [](const Link& link) {
+    return fmt::format("{:.4g} GB/s after {}", link.bandwidth / 1e9,
+                       support::seconds_text(link.latency));
+  };
+  const std::optional<planning::Roofline>& roofline = data_->roofline;
+  const std::optional<Link>& network = data_->network;
+  return fmt::format("{}, memory at {:.4g} GB/s, {} between devices, {} from the host{}",
+                     roofline ? fmt::format("{} at {:.4g} TFLOP/s", to_string(precision),
+                                            roofline->flops[static_cast<int>(precision)] / 1e12)
+                              : "each layer as measured",
+                     data_->device(0).memory_bandwidth / 1e9, text(link(0, 1)),
+                     text(link(kHostDevice, 0)),
+                     network ? ", " + text(*network) + " between hosts" : "");
 }
 
 Profile Profile::with_link(const Link& link) const {
   require_link(link);
   auto data = std::make_shared<ProfileData>(*data_);
   data->stated_link = link;
+  data->link_scale = 1;
   return Profile(data);
 }
 
@@ -151,8 +114,9 @@ Link Profile::link(int from, int to) const {
   if (data.on_different_hosts(from, to)) {
     return data.network.value();
   }
-  return data.stated_link.value_or(from < to ? data.device(from).forward
-                                             : data.device(to).backward);
+  const Link own =
+      data.stated_link.value_or(from < to ? data.device(from).forward : data.device(to).backward);
+  return {own.latency, own.bandwidth * data.link_scale};
 }
 
 namespace planning {

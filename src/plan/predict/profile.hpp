@@ -54,6 +54,8 @@ struct ProfileData {
   std::vector<std::string> layers;
   std::vector<DeviceProfile> devices;
   std::optional<Link> stated_link;
+  double link_scale = 1;
+  double uncertainty = 1;  ///< See Timeline.
   std::optional<Link> network;
   int devices_per_host = 0;
 

@@ -104,6 +104,9 @@ planning::ProfileData profile_from(const Json& json) {
     support::fail<DataError>("its precision is unknown, or it has no devices");
   }
   data.precision = *precision;
+  if (json.contains("uncertainty")) {
+    data.uncertainty = number_in(json.at("uncertainty"), "the uncertainty", 1);
+  }
   return data;
 }
 
@@ -130,11 +133,9 @@ void Profile::save(const std::string& path) const {
   if (data_->roofline) {
     support::fail("only a measured profile can be saved; name the GPU again for another estimate");
   }
-  Json json{{"format", kProfileFormat},
-            {"version", kProfileVersion},
-            {"source", data_->source},
-            {"precision", to_string(data_->precision)},
-            {"layers", data_->layers}};
+  Json json{{"format", kProfileFormat},          {"version", kProfileVersion},
+            {"source", data_->source},           {"precision", to_string(data_->precision)},
+            {"uncertainty", data_->uncertainty}, {"layers", data_->layers}};
   for (const DeviceProfile& device : data_->devices) {
     json["devices"].push_back(device_json(device));
   }

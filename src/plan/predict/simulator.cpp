@@ -6,7 +6,7 @@
 
 namespace millrace::planning {
 
-Timeline simulate(const Program& program, const CostModel& costs, Steps steps) {
+Timeline simulate(const Program& program, const CostModel& costs, int warm_up) {
   Recording recording(program);
   std::vector<double> free(static_cast<std::size_t>(program.device_count()) * kLanes, 0);
   std::vector<double> threads(program.device_count(), 0);
@@ -24,8 +24,8 @@ Timeline simulate(const Program& program, const CostModel& costs, Steps steps) {
       entry.end = std::max(entry.end, recording.entries()[entry.previous].end);
     }
   };
-  const std::int64_t wanted = steps == Steps::alone ? 1 : 2;
-  for (std::int64_t step = 1; step < 2 * wanted; ++step) {
+  const std::int64_t wanted = warm_up + 1;
+  for (std::int64_t step = 1; step <= wanted + 1; ++step) {
     recording.play(SegmentKind::forward_backward, step, time);
     recording.play(SegmentKind::update, step, time);
   }

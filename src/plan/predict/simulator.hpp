@@ -21,13 +21,8 @@ struct CostModel {
   int devices_per_thread = std::numeric_limits<int>::max();
 };
 
-enum class Steps : std::uint8_t {
-  alone,   ///< From idle devices until all are idle again.
-  steady,  ///< Between two others, which overlap it.
-};
-
 /// Plays forward-backward and update, with each command as early as its stream, its waits and the
-/// host allow.
-Timeline simulate(const Program& program, const CostModel& costs, Steps steps);
+/// host allow. Returns the step that follows `warm_up` others, and that the next one overlaps.
+Timeline simulate(const Program& program, const CostModel& costs, int warm_up);
 
 }  // namespace millrace::planning

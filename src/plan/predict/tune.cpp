@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include <millrace/planner.hpp>
 
@@ -8,6 +9,7 @@
 #include "plan/program.hpp"
 #include "plan/request.hpp"
 #include "plan/schedule/built_in.hpp"
+#include "plan/verify/verify.hpp"
 #include "support/text.hpp"
 
 namespace millrace {
@@ -18,6 +20,13 @@ constexpr std::int64_t kMicroBatchesPerDevice = 32;
 /// What the search for a better cut may simulate: at most this many plans, and this many actions.
 constexpr int kMostRefinements = 48;
 constexpr std::int64_t kMostRefinedVisits = 8192;
+/// The actions that the quick model may play to cut each candidate, and to cut the best one again.
+constexpr std::int64_t kCutEffort = 500'000;
+constexpr std::int64_t kFinalCutEffort = 10'000'000;
+/// A candidate with more visits than this is not simulated if the quick model already finds it this
+/// much slower than the best.
+constexpr std::int64_t kCheapVisits = 512;
+constexpr double kHopeless = 1.03;
 /// A plan that is later in the list of candidates, and so more intricate, must gain this much.
 constexpr double kWorthwhileGain = 0.005;
 
@@ -43,44 +52,81 @@ PlanOptions with_count(PlanOptions options, std::int64_t micro_batches) {
   return options;
 }
 
+/// What the smallest of the profile's GPUs leaves for a plan; 0 if that is not known.
+std::int64_t limit_of_gpus(const Profile& profile) {
+  std::int64_t least = profile.data().devices.front().plannable_bytes;
+  for (const planning::DeviceProfile& device : profile.data().devices) {
+    least = std::min(least, device.plannable_bytes);
+  }
+  return least;
+}
+
+bool awaits_search(const PlanOptions& options) {
+  return options.schedule == planning::kSearch && !options.custom_schedule;
+}
+
+/// The plan of options whose cut is named, and any schedule that they leave to search for.
+Prediction simulate_draft(const Model& model, const PlanOptions& options, const Profile& profile,
+                          TuneOptions limits) {
+  const auto simulate = [&](const PlanOptions& own) {
+    if (limits.on_candidate) {
+      limits.on_candidate();
+    }
+    const Plan drafted = planning::draft(model, own);
+    return Prediction{drafted, predict(drafted, profile)};
+  };
+  Prediction start = simulate(options);
+  if (!awaits_search(options)) {
+    return start;
+  }
+  if (limits.in_flight == 0 &&
+      (limits.memory_limit == 0 || limits.memory_limit == limit_of_gpus(profile))) {
+    limits.in_flight = start.plan.options().stages;
+  }
+  const double latency =
+      std::max(profile.link(0, 1).latency, profile.data().network.value_or(Link{}).latency);
+  return planning::with_searched_schedule(start, limits, latency, simulate);
+}
+
 class Search {
  public:
-  Search(const Model& model, const Profile& profile, const PlanOptions& options,
-         std::int64_t memory_limit)
+  Search(const Model& model, const Profile& profile, const PlanOptions& options, TuneOptions limits)
       : model_(model),
         network_(planning::network_for(model, options)),
         profile_(profile),
-        memory_limit_(memory_limit) {
+        limits_(std::move(limits)) {
     planning::require_profile_fits(profile, network_, options.precision);
   }
 
   /// Tries what is open. What cannot be planned is passed over, unless nothing can.
   void explore(const PlanOptions& options, const TuneOptions& open) {
-    std::vector<PlanOptions> variants{options};
-    if (open.choose_schedule && !options.custom_schedule) {
-      variants.clear();
-      for (const std::string& name : planning::auto_schedules(options.chunks)) {
-        PlanOptions& variant = variants.emplace_back(options);
-        variant.schedule = name;
+    PlanOptions variant = options;
+    const bool any_schedule = open.choose_schedule && !options.custom_schedule;
+    for (const std::string& name :
+         any_schedule ? planning::auto_schedules(options.chunks) : std::vector{options.schedule}) {
+      variant.schedule = name;
+      if (any_schedule && awaits_search(variant) &&
+          best_) {  // Searching is too slow for each count.
+        attempt(open.choose_micro_batches
+                    ? with_count(variant, best_->plan.schedule().micro_batches)
+                    : variant);
+        continue;
       }
-    }
-    for (const PlanOptions& variant : variants) {
       if (!open.choose_micro_batches || options.custom_schedule) {
         attempt(variant);
         continue;
       }
       for (const std::int64_t count : micro_batch_counts(network_, options)) {
-        const Candidate* tried = attempt(with_count(variant, count));
-        if (tried != nullptr && tried->fits &&
-            count >= kMicroBatchesPerDevice * tried->options.stages) {
+        attempt(with_count(variant, count));
+        if (best_ && count >= kMicroBatchesPerDevice * best_->plan.options().stages) {
           break;
         }
       }
     }
   }
 
-  /// Moves one cut at a time while the simulation gains. That accounts for what the stages' costs
-  /// alone do not: chunks that share a device, the optimizer, and the pipeline's ramps.
+  /// Simulates the cuts that the quick model ranks next, and then moves one cut at a time while the
+  /// simulation gains. That accounts for the host, the replicas and the memory limit.
   void refine_cut() {
     if (!best_) {
       return;
@@ -90,6 +136,14 @@ class Search {
     const std::int64_t visits =
         std::int64_t{graph.stages()} * first.schedule().micro_batches * first.options().replicas;
     std::int64_t budget = std::min<std::int64_t>(kMostRefinements, kMostRefinedVisits / visits);
+    PlanOptions recut = first.options();
+    for (const planning::RankedCut& cut : planning::cuts_by_profile(
+             network_, planning::resolve_request(network_, recut), profile_, kFinalCutEffort)) {
+      if (std::exchange(recut.split_before, cut.split_before) != cut.split_before &&
+          budget-- >= 0) {
+        attempt(recut, 0);
+      }
+    }
     for (int cut = 1; cut < graph.stages(); ++cut) {
       for (const int direction : {-1, 1}) {
         // A convolution and its batch norm alternate, so a gain may take a few moves to show.
@@ -109,6 +163,18 @@ class Search {
     }
   }
 
+  /// If the best schedule was searched for another cut, searches for this one.
+  void search_again() {
+    if (!best_ || best_->lower_bound || best_->plan.options().schedule != planning::kSearch) {
+      return;
+    }
+    PlanOptions options = best_->plan.options();
+    options.custom_schedule.reset();
+    Prediction again = simulate_draft(model_, options, profile_, limits_);
+    best_->lower_bound = again.lower_bound;
+    keep_if_better(std::move(again), 0);
+  }
+
   [[nodiscard]] const std::optional<Prediction>& best() const { return best_; }
 
   [[nodiscard]] std::vector<Candidate> fastest_first() const {
@@ -126,38 +192,57 @@ class Search {
     const Candidate& smallest = *std::min_element(
         candidates_.begin(), candidates_.end(),
         [](const Candidate& a, const Candidate& b) { return a.device_bytes < b.device_bytes; });
+    if (limits_.memory_limit == 0 || smallest.device_bytes <= limits_.memory_limit) {
+      planning::refuse_in_flight(planning::in_flight(planning::draft(model_, smallest.options)),
+                                 limits_.in_flight);
+    }
     support::fail<OutOfMemory>(
         "no plan fits in {} per device: the smallest needs {}; raise the limit, or use more "
         "devices, a smaller batch or recomputation",
-        support::format_bytes(memory_limit_), support::format_bytes(smallest.device_bytes));
+        support::format_bytes(limits_.memory_limit), support::format_bytes(smallest.device_bytes));
   }
 
  private:
-  const Candidate* attempt(PlanOptions options, double gain = kWorthwhileGain) {
+  void attempt(PlanOptions options, double gain = kWorthwhileGain) {
     try {
       if (options.split_before.empty()) {
-        options.split_before = planning::cut_by_profile(
-            network_, planning::resolve_request(network_, options), profile_);
+        const planning::Request request = planning::resolve_request(network_, options);
+        const planning::RankedCut cut =
+            planning::cuts_by_profile(network_, request, profile_, kCutEffort).front();
+        options.split_before = cut.split_before;
+        if (!awaits_search(options) && is_hopeless(request, cut.period)) {
+          return;
+        }
       }
-      const Plan planned = plan(model_, options);
-      Timeline timeline = predict(planned, profile_);
-      const Candidate& tried =
-          candidates_.emplace_back(planning::candidate_of(planned, timeline, memory_limit_));
-      if (tried.fits &&
-          (!best_ || tried.step_seconds < (1 - gain) * best_->timeline.step_seconds)) {
-        best_ = {planned, std::move(timeline)};
-      }
-      return &tried;
+      keep_if_better(simulate_draft(model_, options, profile_, limits_), gain);
     } catch (const InvalidArgument&) {
       refusal_ = refusal_ ? refusal_ : std::current_exception();
-      return nullptr;
+    }
+  }
+
+  [[nodiscard]] bool is_hopeless(const planning::Request& request, double period) const {
+    const Schedule& schedule = request.schedules[0];
+    const std::int64_t visits = std::int64_t{schedule.stages} * schedule.micro_batches;
+    // One thread launches a visit's two passes and two copies, at the least.
+    const bool one_thread = request.options.processes_per_replica == 1 && !profile_.data().network;
+    const double launching = one_thread ? 4 * static_cast<double>(visits - schedule.micro_batches) *
+                                              profile_.data().devices[0].launch
+                                        : 0;
+    return best_ && visits * request.options.replicas > kCheapVisits &&
+           std::max(period, launching) > kHopeless * best_->timeline.step_seconds;
+  }
+
+  void keep_if_better(Prediction tried, double gain) {
+    const Candidate& entry = candidates_.emplace_back(planning::candidate_of(tried, limits_));
+    if (entry.fits && (!best_ || entry.step_seconds < (1 - gain) * best_->timeline.step_seconds)) {
+      best_ = std::move(tried);
     }
   }
 
   const Model& model_;
   nn::Network network_;
   const Profile& profile_;
-  std::int64_t memory_limit_;
+  TuneOptions limits_;
   std::vector<Candidate> candidates_;
   std::optional<Prediction> best_;
   std::exception_ptr refusal_;
@@ -165,7 +250,7 @@ class Search {
 
 /// The fastest plan without a pipeline. If none fits, the fastest that does not.
 std::optional<Candidate> unpipelined(const Model& model, const PlanOptions& chosen, int replicas,
-                                     const Profile& profile, std::int64_t memory_limit) {
+                                     const Profile& profile, const TuneOptions& limits) {
   PlanOptions options = with_count(chosen, 1);
   options.stages = 1;
   options.replicas = replicas;
@@ -175,10 +260,13 @@ std::optional<Candidate> unpipelined(const Model& model, const PlanOptions& chos
   options.chunks = 0;
   options.custom_schedule.reset();
   options.workspace_bytes = 0;
-  Search search(model, profile, options, memory_limit);
-  search.explore(options, {.choose_micro_batches = memory_limit > 0});
+  Search search(model, profile, options, limits);
+  search.explore(options, {});
+  if (!search.best()) {  // More micro-batches only serve to save memory.
+    search.explore(options, {.choose_micro_batches = true});
+  }
   if (const std::optional<Prediction>& best = search.best()) {
-    return planning::candidate_of(best->plan, best->timeline, memory_limit);
+    return planning::candidate_of(*best, limits);
   }
   const std::vector<Candidate> all = search.fastest_first();
   return all.empty() ? std::nullopt : std::optional(all.front());
@@ -187,7 +275,7 @@ std::optional<Candidate> unpipelined(const Model& model, const PlanOptions& chos
 /// The same plan with the other of stages and replicas on neighbouring ranks, if that changes what
 /// crosses the network.
 std::optional<Candidate> with_other_neighbours(const Model& model, const Plan& chosen,
-                                               const Profile& profile, std::int64_t memory_limit) {
+                                               const Profile& profile, const TuneOptions& limits) {
   PlanOptions options = chosen.options();
   if (options.stages == 1 || options.replicas == 1 ||
       !profile.data().on_different_hosts(0, chosen.device_count() - 1)) {
@@ -199,35 +287,44 @@ std::optional<Candidate> with_other_neighbours(const Model& model, const Plan& c
   }
   options.neighbours =
       options.neighbours == Neighbours::stages ? Neighbours::replicas : Neighbours::stages;
-  const Plan other = plan(model, options);
-  return planning::candidate_of(other, predict(other, profile), memory_limit);
-}
-
-/// What the smallest of the profile's GPUs leaves for a plan; 0 if that is not known.
-std::int64_t limit_of_gpus(const Profile& profile) {
-  std::int64_t least = profile.data().devices.front().plannable_bytes;
-  for (const planning::DeviceProfile& device : profile.data().devices) {
-    least = std::min(least, device.plannable_bytes);
-  }
-  return least;
+  const Plan other = planning::draft(model, options);
+  return planning::candidate_of({other, predict(other, profile)}, limits);
 }
 
 }  // namespace
 
+Prediction planning::best_within(const Model& model, const PlanOptions& options,
+                                 const Profile& profile, const TuneOptions& limits) {
+  TuneOptions own = limits;
+  own.memory_limit = limits.memory_limit > 0 ? limits.memory_limit : limit_of_gpus(profile);
+  Search search(model, profile, options, own);
+  search.explore(options, {});
+  const std::optional<Prediction>& best = search.best();
+  if (!best) {
+    search.refuse();
+  }
+  return *best;
+}
+
 Tuning tune(const Model& model, const PlanOptions& options, const Profile& profile,
             const TuneOptions& given) {
   TuneOptions tune_options = given;
-  if (given.memory_limit == 0 && (given.choose_micro_batches || given.choose_schedule)) {
+  if (given.memory_limit == 0 &&
+      (given.choose_micro_batches || given.choose_schedule || awaits_search(options))) {
     tune_options.memory_limit = limit_of_gpus(profile);
   }
   if (tune_options.memory_limit < 0) {
     support::fail("the memory limit is {} bytes; give a positive one, or 0 for none",
                   tune_options.memory_limit);
   }
-  Search search(model, profile, options, tune_options.memory_limit);
+  planning::require_between("the number of micro-batches in flight", given.in_flight, 0, 1 << 30);
+  Search search(model, profile, options, tune_options);
   search.explore(options, tune_options);
   if (options.split_before.empty()) {
     search.refine_cut();
+    if (!options.custom_schedule) {
+      search.search_again();
+    }
   }
   const std::optional<Prediction>& best = search.best();
   if (!best) {
@@ -235,15 +332,15 @@ Tuning tune(const Model& model, const PlanOptions& options, const Profile& profi
   }
   Tuning tuning{*best, search.fastest_first()};
   const Plan& chosen = tuning.best.plan;
+  planning::verify(chosen.program());
   if (chosen.device_count() > 1) {
-    tuning.one_device = unpipelined(model, chosen.options(), 1, profile, tune_options.memory_limit);
+    tuning.one_device = unpipelined(model, chosen.options(), 1, profile, tune_options);
   }
   if (chosen.options().stages > 1) {
-    tuning.plain_replicas = unpipelined(model, chosen.options(), chosen.device_count(), profile,
-                                        tune_options.memory_limit);
+    tuning.plain_replicas =
+        unpipelined(model, chosen.options(), chosen.device_count(), profile, tune_options);
   }
-  tuning.other_neighbours =
-      with_other_neighbours(model, chosen, profile, tune_options.memory_limit);
+  tuning.other_neighbours = with_other_neighbours(model, chosen, profile, tune_options);
   tuning.reasons = planning::explain(tuning, options, tune_options);
   if (tune_options.memory_limit != given.memory_limit) {
     tuning.reasons.push_back(

@@ -95,9 +95,9 @@ void compare(const Tuning& tuning, const std::optional<Candidate>& other, const 
 
 }  // namespace
 
-Candidate candidate_of(const Plan& plan, const Timeline& timeline, std::int64_t memory_limit) {
-  const std::int64_t bytes = plan.fullest_device_bytes();
-  return {plan.options(), timeline.step_seconds, bytes, memory_limit == 0 || bytes <= memory_limit};
+Candidate candidate_of(const Prediction& tried, const TuneOptions& limits) {
+  return {tried.plan.options(), tried.timeline.step_seconds, tried.plan.fullest_device_bytes(),
+          fits(tried.plan, limits)};
 }
 
 std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
@@ -113,7 +113,8 @@ std::vector<std::string> explain(const Tuning& tuning, const PlanOptions& asked,
   if (open.choose_schedule && !asked.custom_schedule) {
     reasons.push_back(schedule_reason(tuning));
   }
-  if (const Candidate& first = tuning.candidates.front(); !first.fits) {
+  if (const Candidate& first = tuning.candidates.front();
+      open.memory_limit > 0 && first.device_bytes > open.memory_limit) {
     reasons.push_back(fmt::format("A step of {} would need {} per device, past the limit of {}.",
                                   milliseconds(first.step_seconds),
                                   support::format_bytes(first.device_bytes),

@@ -138,6 +138,11 @@ std::vector<Action> zb_v(const Pipeline& pipeline, int device) {
   return actions;
 }
 
+/// Where the search starts, and what a plan without any times gets.
+std::vector<Action> before_search(const Pipeline& pipeline, int device) {
+  return pipeline.chunks == 1 ? zb_h1(pipeline, device) : zb_v(pipeline, device);
+}
+
 struct BuiltIn {
   std::string_view name;
   std::vector<Action> (*actions)(const Pipeline&, int device);
@@ -146,9 +151,11 @@ struct BuiltIn {
   /// Its place in the order in which the planner tries schedules, or 0 if it is never tried. Of two
   /// that are equally fast, the earlier one is chosen.
   int auto_order = 0;
+  int other_chunks = 0;  ///< One more number that it takes.
 
   [[nodiscard]] bool accepts(int asked_chunks) const {
-    return asked_chunks == 0 || asked_chunks == chunks || takes_chunks;
+    return asked_chunks == 0 || asked_chunks == chunks || asked_chunks == other_chunks ||
+           takes_chunks;
   }
 };
 
@@ -163,6 +170,7 @@ constexpr std::array kBuiltIns{
             .auto_order = 3},
     BuiltIn{.name = "zb-h1", .actions = zb_h1, .auto_order = 2},
     BuiltIn{.name = "zb-v", .actions = zb_v, .chunks = 2, .auto_order = 4},
+    BuiltIn{.name = "search", .actions = before_search, .auto_order = 6, .other_chunks = 2},
 };
 
 const BuiltIn& built_in(const std::string& name) {
