@@ -84,7 +84,8 @@ void check_product(checks::ConvCase entry, const checks::Call& call, const check
 
 void check_outputs(const checks::Case& entry, const checks::Call& call,
                    const checks::Buffers& outputs) {
-  if (const std::optional<checks::ConvCase> product = as_convolution(entry)) {
+  if (const std::optional<checks::ConvCase> product = as_convolution(entry);
+      product && product->shape.groups == 1) {
     check_product(*product, call, outputs.at("result"));
     return;
   }

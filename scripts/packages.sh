@@ -20,6 +20,7 @@ packages_of() {
         echo libboost-context-dev
       fi
       ;;
+    browser) echo chromium chromium-driver python3-selenium ;;
     package) echo dpkg-dev file=file ;;
     bench) echo libtcmalloc-minimal4 ;; # One of the allocators that PyTorch gets to try.
     fuzz) echo clang=clang++ libclang-rt-dev ;;

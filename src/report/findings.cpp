@@ -164,10 +164,9 @@ std::string worst_copy(const Study& study, const Timeline& step, int device) {
       return fmt::format(
           ", above all for '{}' ({} from {} to {}){}", entry.name,
           support::format_bytes(entry.bytes), place_text(entry.from), place_text(entry.to),
-          entry.to == device
-              ? ""
-              : fmt::format(", which holds up {} and so each micro-batch on its way to device {}",
-                            place_text(entry.to), device));
+          entry.to == device ? ""
+                             : fmt::format(", which delays {}, whose results device {} needs",
+                                           place_text(entry.to), device));
     }
   }
   return "";

@@ -1,6 +1,6 @@
 set(sources commands_test.cpp eval_test.cpp measuring_test.cpp planner_test.cpp process.cpp
   refusal_test.cpp train_test.cpp)
-list(APPEND sources ensemble_test.cpp images_test.cpp outputs_test.cpp scaling_test.cpp
+list(APPEND sources advice_test.cpp ensemble_test.cpp images_test.cpp outputs_test.cpp scaling_test.cpp
   weights_test.cpp)
 set(programs MILLRACE_PROGRAM="$<TARGET_FILE:millrace_main>")
 if(TARGET millrace_simgpu)

@@ -10,8 +10,9 @@ using ::testing::ElementsAre;
 TEST(Findings, AnUnevenCutComesBeforeASmallBubble) {
   const Study study =
       study_of_costs({{1, 1, 1, 0}, {1.4, 1.4, 1.4, 0}}, {.stages = 2, .micro_batches = 8});
-  EXPECT_THAT(findings(study), ElementsAre(HasSubstr("Stage 1 takes 1.4x as long as stage 0"),
-                                           HasSubstr("use more micro-batches")));
+  EXPECT_THAT(findings(study),
+              ElementsAre(HasSubstr("Stage 1 takes 1.4x as long as stage 0"),
+                          HasSubstr("--micro-batches 16 is predicted to save 4%")));
 }
 
 TEST(Findings, TheBubbleIsBlamedOnItsCause) {
@@ -26,7 +27,7 @@ TEST(Findings, TheBubbleIsBlamedOnItsCause) {
               Not(HasSubstr("zb-h1")));
   EXPECT_THAT(first({.stages = 2, .micro_batches = 1}), HasSubstr("take turns"));
   EXPECT_THAT(first({.stages = 2, .micro_batches = 8, .schedule = "sequential"}),
-              HasSubstr("use 1f1b"));
+              HasSubstr("--schedule zb-h1 is predicted to save 48%"));
   EXPECT_THAT(first({.stages = 2, .micro_batches = 49}), HasSubstr("compute for 98% of the step"));
 }
 
@@ -47,6 +48,7 @@ TEST(Findings, ATinyModelIsSentBackToOneDevice) {
 
 TEST(Findings, WaitsAreRankedByTheirShareOfTheMeasuredStep) {
   Study study = study_of_costs({{1, 1, 1, 0}}, {.stages = 2, .micro_batches = 8});
+  study.remedies.clear();
   study.measured = {.step_seconds = 100,
                     .devices = {{.forward = 50, .exposed_transfer = 10, .waiting_for_data = 40},
                                 {.forward = 50, .exposed_all_reduce = 30, .waiting_for_host = 20}}};
@@ -64,7 +66,13 @@ TEST(Findings, MoreMicroBatchesAreNotAdvisedWhereTheHostIsTheLimit) {
   Study study = study_of_costs({{1, 1, 1, 0}}, {.stages = 2, .micro_batches = 8});
   const Breakdown device{.forward = 40, .waiting_for_host = 50, .bubble = 10};
   study.predicted = {.step_seconds = 100, .devices = {device, device}};
-  EXPECT_THAT(findings(study), ElementsAre(HasSubstr("use fewer, larger micro-batches")));
+  study.remedies = {{RemedyKind::batch, "--micro-batches 16", 0.1},
+                    {RemedyKind::micro_batches, "--micro-batches 4", 0.2},
+                    {RemedyKind::schedule, "--schedule zb-h1", 0.01}};
+  EXPECT_THAT(
+      findings(study),
+      ElementsAre(HasSubstr(
+          "for the host to launch work; --micro-batches 4 is predicted to save 20% of the step.")));
 }
 
 TEST(Findings, ASweepOpensWithItsBestPointEvenIfOneDeviceWins) {
@@ -77,8 +85,8 @@ TEST(Findings, ASweepOpensWithItsBestPointEvenIfOneDeviceWins) {
 
 TEST(Findings, NoAdviceLeavesBatchNormTooFewRows) {
   const Study study = study_on_h100(models::by_name("resnet18", {}), {.stages = 2, .batch = 32});
-  EXPECT_THAT(findings(study), Contains(HasSubstr("use a batch of 128 in 8 micro-batches")));
-  EXPECT_THAT(findings(study), Not(Contains(HasSubstr("more micro-batches"))));
+  EXPECT_THAT(findings(study), Contains(HasSubstr("--batch 64 --micro-batches 4")));
+  EXPECT_THAT(findings(study), Not(Contains(HasSubstr("; --micro-batches"))));
 }
 
 TEST(Findings, ASweepAlsoNamesTheFastestSizeThatSuitsBatchNorm) {

@@ -15,7 +15,10 @@ using ::testing::Not;
 
 inline Study study_of_costs(const std::vector<PassCosts>& costs, const PlanOptions& options) {
   const Prediction prediction = predict(costs, options);
-  return {.plan = prediction.plan, .predicted = prediction.timeline, .has_model = false};
+  return {.plan = prediction.plan,
+          .predicted = prediction.timeline,
+          .has_model = false,
+          .remedies = find_remedies(costs, prediction)};
 }
 
 inline Study study_on_h100(const Model& model, PlanOptions options) {
@@ -25,7 +28,8 @@ inline Study study_on_h100(const Model& model, PlanOptions options) {
   options.split_before.clear();
   return {.plan = planned,
           .predicted = predict(planned, profile),
-          .alternatives = tune(model, options, profile)};
+          .alternatives = tune(model, options, profile),
+          .remedies = find_remedies(model, {planned, predict(planned, profile)}, profile)};
 }
 
 inline std::size_t occurrences(const std::string& text, const std::string& part) {

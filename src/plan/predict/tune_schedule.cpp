@@ -12,6 +12,24 @@
 namespace millrace::planning {
 namespace {
 
+/// All forward passes, then all input gradients, then all weight gradients. A plan joins the two
+/// gradients of a stage that never parts them, so only such a schedule shows all the times.
+Schedule in_three_parts(const Schedule& like) {
+  const std::vector<int> placement = like.placement();
+  Schedule schedule{like.stages, like.micro_batches,
+                    std::vector<std::vector<Action>>(like.devices.size())};
+  for (const ActionKind kind :
+       {ActionKind::forward, ActionKind::input_gradient, ActionKind::weight_gradient}) {
+    for (int turn = 0; turn < like.stages; ++turn) {
+      const int stage = kind == ActionKind::forward ? turn : like.stages - 1 - turn;
+      for (int micro_batch = 0; micro_batch < like.micro_batches; ++micro_batch) {
+        schedule.devices[placement[stage]].push_back({stage, kind, micro_batch});
+      }
+    }
+  }
+  return schedule;
+}
+
 /// Of the first replica's last micro-batch, which is the smallest.
 std::vector<StageTimes> times_in(const Prediction& step, double latency) {
   const Schedule& schedule = step.plan.schedule();
@@ -109,17 +127,19 @@ Prediction with_searched_schedule(const Prediction& start, const TuneOptions& li
                                   double latency,
                                   const std::function<Prediction(const PlanOptions&)>& predict) {
   constexpr std::int64_t kEffort = 8'000'000;
+  PlanOptions options = start.plan.options();
+  options.custom_schedule = in_three_parts(start.plan.schedule());
+  const Prediction parted = predict(options);
   ScheduleProblem problem{start.plan.schedule().placement(), start.plan.schedule().micro_batches,
-                          times_in(start, latency)};
+                          times_in(parted, latency)};
   const auto rank = [&](const Prediction& one) {
     const bool fitting = fits(one.plan, limits);
     return std::pair(!fitting, fitting ? one.timeline.step_seconds
                                        : static_cast<double>(one.plan.fullest_device_bytes()));
   };
   Prediction best = start;
-  PlanOptions options = start.plan.options();
   for (const double held : {0.0, 0.5, 1.0}) {
-    const std::vector<int> slots = slots_within(start.plan, limits, held);
+    const std::vector<int> slots = slots_within(parted.plan, limits, held);
     if (std::exchange(problem.slots, slots) == slots) {
       continue;
     }
@@ -131,10 +151,14 @@ Prediction with_searched_schedule(const Prediction& start, const TuneOptions& li
       }
     }
   }
-  // A schedule that holds fewer gradients than `start` may fit a slot more.
-  problem.slots = slots_within(start.plan, limits, 0);
-  for (std::size_t stage = 0; stage < problem.slots.size(); ++stage) {
-    problem.slots[stage] = std::max(problem.slots[stage], best.plan.program().stages[stage].slots);
+  // For the bound, a chunk may take the slots of its whole device.
+  const std::vector<int> shared = slots_within(parted.plan, limits, 0);
+  for (std::size_t stage = 0; stage < shared.size(); ++stage) {
+    int& slots = problem.slots[stage] = 0;
+    for (std::size_t other = 0; other < shared.size(); ++other) {
+      slots += problem.placement[other] == problem.placement[stage] ? shared[other] : 0;
+    }
+    slots = std::max(slots, best.plan.program().stages[stage].slots);
   }
   best.lower_bound =
       least_period(problem.placement, problem.micro_batches, problem.times, problem.slots);
