@@ -43,10 +43,20 @@ TEST(MicrobenchmarkDeathTest, AWrongResultFailsTheRun) {
   }
 }
 
+TEST(MicrobenchmarkDeathTest, TheUsersOwnShapesAreCheckedAndTimed) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  for (const char* shape : {"--conv=2,9,8,6,4,3,2,2", "--linear=3,7,5", "--norm=2,5,6,7"}) {
+    expect_run(Fault::none, shape, 0, "");
+  }
+  expect_run(Fault::wrong_epsilon, "--norm=2,5,6,7", 1, "2x5x6x7: the result is wrong");
+}
+
 TEST(MicrobenchmarkDeathTest, AWrongRequestIsRefused) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   expect_run(Fault::none, "--rows=0", 2, "from 1 to 4096");
   expect_run(Fault::none, "--precision=bf16", 2, "no precision 'bf16'");
+  expect_run(Fault::none, "--conv=2,8,8,6,4,3,1,4", 2, "4 groups do not divide");
+  expect_run(Fault::none, "--norm=2,8", 2, "wrong number of sizes");
   expect_run(Fault::none, "--fast", 2, "--help lists");
   expect_run(Fault::none, "--benchmark_filter=nothing", 2, "nothing matches");
 }

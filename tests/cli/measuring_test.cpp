@@ -130,7 +130,7 @@ TEST_F(Measuring, ASweepThatIsKilledLeavesTheFinishedPoints) {
   ASSERT_TRUE(process.await("point 2/"));
   process.send(SIGKILL);
   process.finish();
-  EXPECT_THAT(read_file(folder / "s.csv"), HasSubstr("problem\none_device,1f1b,1,8,1,"));
+  EXPECT_THAT(read_file(folder / "s.csv"), HasSubstr("predicted_high\none_device,1f1b,1,8,1,"));
 }
 
 TEST_F(Measuring, ASweepRefusesWhatNoPointCanDo) {

@@ -149,8 +149,8 @@ TEST_F(Files, TheReportOpensWithTheFindingAndLabelsWhatWasNotMeasured) {
   const std::size_t predicted = html.find("<h3>Predicted");
   EXPECT_LT(html.find("<h3>Measured on simulated GPUs"), predicted);
   // On one scale, a step that is half as long is half as wide.
-  EXPECT_THAT(html.substr(0, predicted), HasSubstr("class='z' x='70.0' y='0' width='1000.0'"));
-  EXPECT_THAT(html.substr(predicted), HasSubstr("class='z' x='70.0' y='0' width='500.0'"));
+  EXPECT_THAT(html.substr(0, predicted), HasSubstr("class='z' x='6.36%' y='0' width='90.91%'"));
+  EXPECT_THAT(html.substr(predicted), HasSubstr("class='z' x='6.36%' y='0' width='45.45%'"));
 }
 
 TEST_F(Files, TheReportStaysSmallForSixteenDevicesAnd256MicroBatches) {

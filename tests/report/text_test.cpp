@@ -115,8 +115,9 @@ TEST(LedgerText, SumsOverMicroBatchesAndPutsTheExposedFirst) {
 
 TEST(SweepText, ComparesWithBothBaselinesAndSaysWhatDidNotRun) {
   const std::vector<std::string> lines = lines_of(sweep_text(small_sweep()));
-  EXPECT_THAT(lines.at(4), ::testing::MatchesRegex(
-                               R"(1f1b, 2 stages \(best\) +3 +2 s +2.2 s +\+10.0% +1.50x +2.00x)"));
+  EXPECT_THAT(lines.at(4),
+              ::testing::MatchesRegex(
+                  R"(1f1b, 2 stages \(best\) +3 +- +2 s +- +2.2 s +\+10.0% +1.50x +2.00x)"));
   EXPECT_EQ(lines.back(), "1f1b, 2 stages, size 1, did not run: too few rows");
 }
 

@@ -304,8 +304,11 @@ std::vector<Flag> machine_flags(Request& request) {
   };
   return {
       no_predict_flag(request),
-      text_flag("--gpu", "NAME|FIGURES", profile.gpu,
-                "Estimate for a t4, a100, rtx4090, h100 or b200, or for bf16=800,memory=2000"),
+      {"--gpu", "NAME|FIGURES",
+       "Estimate for a t4, a100, rtx4090, h100 or b200, or for bf16=800,memory=2000",
+       [&profile](const std::string& text) {
+         static_cast<void>(Profile::of_gpu(profile.gpu = text));
+       }},
       {"--link", "SPEED[,LATENCY]", "Between devices, such as 25GB/s,10us, or 0.25x", store_link},
       {"--network", "SPEED[,LATENCY]", "Between hosts, such as 100Gbit/s,5us",
        [&profile](const std::string& text) { profile.network = support::parse_link(text); }},

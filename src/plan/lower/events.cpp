@@ -16,26 +16,26 @@ namespace {
 /// The arenas, divided at both ends of every range.
 class Cells {
  public:
-  explicit Cells(const Program& program) {
+  explicit Cells(const Program& program) : ends_(program.device_count()) {
     for (const Segment& segment : program.segments) {
       for (const Command& command : segment.commands) {
         for (const auto* ranges : {&command.reads, &command.writes}) {
           for (const Range& range : *ranges) {
             if (range.device != kHost) {
-              index_.try_emplace({range.device, range.begin}, 0);
-              index_.try_emplace({range.device, range.end}, 0);
+              ends_[range.device].insert(ends_[range.device].end(), {range.begin, range.end});
             }
           }
         }
       }
     }
-    int next = 0;
-    for (auto& entry : index_) {
-      entry.second = next++;
+    for (std::vector<std::int64_t>& ends : ends_) {
+      std::ranges::sort(ends);
+      ends = {ends.begin(), std::unique(ends.begin(), ends.end())};
+      first_cells_.push_back(first_cells_.back() + static_cast<int>(ends.size()));
     }
   }
 
-  [[nodiscard]] std::size_t size() const { return index_.size(); }
+  [[nodiscard]] std::size_t size() const { return first_cells_.back(); }
 
   /// Calls visit(cell, writes) for each cell that the command touches.
   template <typename Visit>
@@ -43,9 +43,9 @@ class Cells {
     for (const bool writes : {false, true}) {
       for (const Range& range : writes ? command.writes : command.reads) {
         if (range.device != kHost) {
-          const int end = index_.at({range.device, range.end});
-          for (int cell = index_.at({range.device, range.begin}); cell < end; ++cell) {
-            visit(cell, writes);
+          const std::vector<std::int64_t>& ends = ends_[range.device];
+          for (auto cell = std::ranges::lower_bound(ends, range.begin); *cell < range.end; ++cell) {
+            visit(first_cells_[range.device] + static_cast<int>(cell - ends.begin()), writes);
           }
         }
       }
@@ -53,7 +53,8 @@ class Cells {
   }
 
  private:
-  std::map<std::pair<int, std::int64_t>, int> index_;
+  std::vector<std::vector<std::int64_t>> ends_;  ///< By device, as is the next.
+  std::vector<int> first_cells_{0};
 };
 
 /// The commands of one segment that last used a cell.

@@ -32,6 +32,14 @@ class Remedies {
   }
 
   void attempt(RemedyKind kind, const std::string& change, const PlanOptions& options) {
+    const std::int64_t count =
+        options.micro_batches > 0 ? options.micro_batches : now_.plan.schedule().micro_batches;
+    const std::int64_t cost = count * now_.plan.schedule().stages * options.replicas *
+                              (options.schedule == planning::kSearch ? kPlansInASearch : 1);
+    if (cost > visits_left_) {
+      return;
+    }
+    visits_left_ -= cost;
     try {
       offer(kind, change, predict_(options));
     } catch (const InvalidArgument&) {  // NOLINT(*-empty-catch): what cannot run is no remedy.
@@ -42,10 +50,13 @@ class Remedies {
   void try_schedules() {
     PlanOptions options = now_.plan.options();
     options.custom_schedule.reset();
-    for (const char* name : {"1f1b", "interleaved", "zb-h1", "zb-v", planning::kSearch}) {
+    for (const char* name : {"zb-h1", "zb-v", "interleaved", "1f1b", planning::kSearch}) {
       options.schedule = name;
-      if (options.stages > 1 && name != now_.plan.options().schedule) {
-        attempt(RemedyKind::schedule, fmt::format("--schedule {}", name), options);
+      if (options.stages > 1 && name != now_.plan.options().schedule &&
+          (std::string_view(name) != "interleaved" || options.chunks > 1)) {
+        const std::string chunks =
+            options.chunks > 1 ? fmt::format(" --chunks {}", options.chunks) : "";
+        attempt(RemedyKind::schedule, fmt::format("--schedule {}{}", name, chunks), options);
       }
     }
   }
@@ -56,6 +67,11 @@ class Remedies {
   /// A later change is more intricate, so it must gain this much more.
   static constexpr double kClearlyMore = 0.01;
 
+  static constexpr std::int64_t kPlansInASearch = 8;
+
+  /// The micro-batches, times stages and replicas, that may still be simulated: a few seconds'
+  /// worth.
+  std::int64_t visits_left_ = 40'000;
   const Prediction& now_;
   Predictor predict_;
   std::vector<Remedy> found_;

@@ -17,6 +17,8 @@ namespace {
 
 /// Beyond this the bubble is a few percent, and only a memory limit calls for more.
 constexpr std::int64_t kMicroBatchesPerDevice = 32;
+/// Likewise for the micro-batches times the stages, past which planning takes long.
+constexpr std::int64_t kMostVisitsTried = 16'384;
 /// What the search for a better cut may simulate: at most this many plans, and this many actions.
 constexpr int kMostRefinements = 48;
 constexpr std::int64_t kMostRefinedVisits = 8192;
@@ -117,10 +119,13 @@ class Search {
         continue;
       }
       for (const std::int64_t count : micro_batch_counts(network_, options)) {
-        attempt(with_count(variant, count));
-        if (best_ && count >= kMicroBatchesPerDevice * best_->plan.options().stages) {
+        const std::int64_t devices = best_ ? best_->plan.options().stages : 0;
+        if (best_ &&
+            (count > kMicroBatchesPerDevice * devices ||
+             count * devices * planning::chunks_of(name, options.chunks) > kMostVisitsTried)) {
           break;
         }
+        attempt(with_count(variant, count));
       }
     }
   }

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <map>
 #include <optional>
+#include <queue>
 
 #include "core/random.hpp"
 
@@ -43,22 +44,39 @@ class Play {
   std::vector<Action> run() {
     std::vector<Action> order;
     std::vector<double> free(stages_on_.size(), 0);
-    std::vector<double> wakes = free;
-    while (order.size() < 3 * done_.size() * problem_.micro_batches) {
-      const auto device = std::ranges::min_element(wakes) - wakes.begin();
-      const double now = wakes[device];
-      const std::optional<Action> action = choose(stages_on_[device], now, wakes[device]);
+    std::vector<double> wakes(free.size(), HUGE_VAL);
+    // The devices by the time of their next choice. An entry that `wakes` contradicts is stale.
+    using Wake = std::pair<double, int>;
+    std::priority_queue<Wake, std::vector<Wake>, std::greater<>> queue;
+    const auto wake_at = [&](int device, double time) {
+      wakes[device] = time;
+      if (time < HUGE_VAL) {
+        queue.emplace(time, device);
+      }
+    };
+    wake_at(problem_.placement[0], 0);
+    while (!queue.empty()) {
+      const auto [now, device] = queue.top();
+      queue.pop();
+      if (now != wakes[device]) {
+        continue;
+      }
+      double later = HUGE_VAL;
+      const std::optional<Action> action = choose(stages_on_[device], now, later);
       if (!action) {
+        wake_at(device, later);
         continue;
       }
       order.push_back(*action);
       ++done_[action->stage][static_cast<std::size_t>(action->kind)];
-      wakes[device] = free[device] = now + problem_.times[action->stage].of(action->kind);
+      wake_at(device, free[device] = now + problem_.times[action->stage].of(action->kind));
       const double arrival = arrivals_.finish(*action, free[device]);
       const int to = action->stage + (action->kind == ActionKind::forward ? 1 : -1);
       if (action->kind != ActionKind::weight_gradient && to >= 0 && to < std::ssize(done_)) {
         const int other = problem_.placement[to];
-        wakes[other] = std::max(free[other], std::min(wakes[other], arrival));
+        if (const double time = std::max(free[other], arrival); time < wakes[other]) {
+          wake_at(other, time);
+        }
       }
     }
     return order;
@@ -81,7 +99,6 @@ class Play {
         best_rank = rank;
       }
     };
-    wake = HUGE_VAL;
     for (const int stage : stages) {
       const Action f = next(stage, ActionKind::forward);
       const Action i = next(stage, ActionKind::input_gradient);
