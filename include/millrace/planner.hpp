@@ -51,7 +51,7 @@ struct TuneOptions {
 /// Simulates a schedule with these times in place of a model, and returns a step from the middle of
 /// a run. There is one entry for all devices or one for each device, divided among its chunks, or
 /// one for each stage. Of the options only those about devices, schedule and the number of
-/// micro-batches count, and of `tune_options` only `in_flight` and `choose_schedule`.
+/// micro-batches count, and of `tune_options` all but what concerns memory and micro-batches.
 [[nodiscard]] Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& options,
                                  const TuneOptions& tune_options = {});
 

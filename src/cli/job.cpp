@@ -124,7 +124,6 @@ Setup prepare_setup(Request request, Task task, Console& console, int replicas) 
   request.trainer.on_warning = console.warning_handler();
   request.trainer.processes = request.processes();
   request.trainer.autotune_cache = autotune_cache_path(console, request.trainer.autotune);
-  request.tune.on_candidate = stop_if_interrupted;
   request.trainer.pack_weights = request.tune.memory_limit == 0;
   request.loader.on_warning = own_warnings(request, console);
   Setup setup{request, task, resolve_optimizer(request.optimizer), named_profile(request),

@@ -1,5 +1,6 @@
 // The planner's answers, as a user gets them.
 
+#include <csignal>
 #include <regex>
 #include <set>
 
@@ -56,6 +57,17 @@ TEST_F(Advice, ASearchedScheduleIsSavedAndTrainsToTheBitsOf1f1b) {
       "plan --costs 1,1,1,.5 --stages 4 --micro-batches 16 --chunks 1 --schedule auto --in-flight "
       "8";
   EXPECT_EQ(json_of(uneven)["settings"]["schedule"], "search");
+}
+
+TEST_F(Advice, ASignalEndsTheSearch) {
+  Process process(
+      launch_of("plan --model mlp --widths 8,8,8,8,8,8,8,8 --image-size 4 --stages 8 --batch 2048 "
+                "--schedule auto --micro-batches auto --threads 1 --save-profile p.json"));
+  ASSERT_TRUE(process.await("saved the profile"));
+  process.send(SIGINT);
+  const Finished finished = process.finish();
+  EXPECT_EQ(finished.status, 128 + SIGINT);
+  EXPECT_EQ(finished.out, "");
 }
 
 TEST_F(Advice, LinksScaleAndCardsTakeFigures) {

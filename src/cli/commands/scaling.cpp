@@ -14,7 +14,9 @@ constexpr int kEveryCountUpTo = 8;
 /// The replicas are those of the largest run.
 Setup prepare_scaling(Request request, Console& console) {
   if (needs_profile(request)) {
-    fail("`auto` could choose other work for each number of replicas; name the choice instead");
+    fail(
+        "`auto` or `search` could choose other work for each number of replicas; name the choice "
+        "instead");
   }
   PlacementOptions& placement = request.placement;
   const std::vector<int>& counts = request.scaling.replica_counts;

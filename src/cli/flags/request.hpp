@@ -11,6 +11,7 @@
 
 #include <millrace/millrace.hpp>
 
+#include "cli/interrupt.hpp"
 #include "support/text.hpp"
 #include "support/values.hpp"
 
@@ -82,7 +83,7 @@ struct Request {
   PlacementOptions placement;
   PlanOptions plan;  ///< With a schedule from a file, `schedule` is its path.
   std::map<std::string, std::vector<ParameterGroup>> groups;  ///< The plan's, by their flag.
-  TuneOptions tune;
+  TuneOptions tune{.on_candidate = stop_if_interrupted};
   ProfileFlags profile;
   OptimizerFlags optimizer;
   TrainerOptions trainer{.suggest_precision = false};  // fp32 is no default here.

@@ -201,7 +201,12 @@ Prediction predict_from_costs(const std::vector<PassCosts>& costs, const PlanOpt
 /// Also searches, if the options ask for that. Throws OutOfMemory past the limit.
 Prediction best_from_costs(const std::vector<PassCosts>& costs, const PlanOptions& options,
                            TuneOptions limits) {
-  const auto predict = std::bind_front(predict_from_costs, std::cref(costs));
+  const auto predict = [&](const PlanOptions& own) {
+    if (limits.on_candidate) {
+      limits.on_candidate();
+    }
+    return predict_from_costs(costs, own);
+  };
   Prediction best = predict(options);
   if (options.schedule == planning::kSearch && !options.custom_schedule) {
     limits.in_flight = limits.in_flight > 0 ? limits.in_flight : best.plan.device_count();
@@ -243,7 +248,9 @@ Prediction predict(const std::vector<PassCosts>& costs, const PlanOptions& optio
        open ? planning::auto_schedules(options.chunks) : std::vector{options.schedule}) {
     variant.schedule = name;
     try {
-      Prediction tried = best_from_costs(costs, variant, {.in_flight = tune_options.in_flight});
+      Prediction tried = best_from_costs(
+          costs, variant,
+          {.in_flight = tune_options.in_flight, .on_candidate = tune_options.on_candidate});
       if (!best || tried.timeline.step_seconds < (1 - 1e-9) * best->timeline.step_seconds) {
         best = std::move(tried);
       }

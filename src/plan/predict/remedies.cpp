@@ -36,7 +36,7 @@ class Remedies {
         options.micro_batches > 0 ? options.micro_batches : now_.plan.schedule().micro_batches;
     const std::int64_t cost = count * now_.plan.schedule().stages * options.replicas *
                               (options.schedule == planning::kSearch ? kPlansInASearch : 1);
-    if (cost > visits_left_) {
+    if (cost > std::min(visits_left_, kMostVisitsEach)) {
       return;
     }
     visits_left_ -= cost;
@@ -68,6 +68,7 @@ class Remedies {
   static constexpr double kClearlyMore = 0.01;
 
   static constexpr std::int64_t kPlansInASearch = 8;
+  static constexpr std::int64_t kMostVisitsEach = 16'384;
 
   /// The micro-batches, times stages and replicas, that may still be simulated: a few seconds'
   /// worth.
@@ -122,7 +123,8 @@ std::vector<Remedy> find_remedies(const Model& model, const Prediction& now, con
 std::vector<Remedy> find_remedies(const std::vector<PassCosts>& costs, const Prediction& now,
                                   const TuneOptions& limits) {
   Remedies remedies(now, [&](const PlanOptions& options) {
-    return predict(costs, options, {.in_flight = limits.in_flight});
+    return predict(costs, options,
+                   {.in_flight = limits.in_flight, .on_candidate = limits.on_candidate});
   });
   remedies.try_schedules();
   PlanOptions longer = now.plan.options();
