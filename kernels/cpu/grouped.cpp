@@ -114,8 +114,8 @@ class Sources {
         }
       }
     }
-    const auto unused = std::ranges::remove(taps_, -1, &Tap::number);
-    return {taps_.begin(), unused.begin()};
+    return {taps_.begin(), std::remove_if(taps_.begin(), taps_.end(),
+                                          [](const Tap& tap) { return tap.number < 0; })};
   }
 
  private:

@@ -12,7 +12,8 @@ double peak_flops(const Devices& device, Precision precision) {
   model.mse(model.linear("product", model.input("x", {side}), {side, false}),
             model.target("y", {side}));
   const Profile profile = Profile::measure(model, device, {.rows = {side}, .precision = precision});
-  const double seconds = profile.data().devices[0].layers.at(side)[1][0];
+  const double seconds =
+      std::ranges::max(profile.data().devices[0].layers.at(side))[0];  // The slowest forward pass.
   return 2 * static_cast<double>(side * side * side) / std::max(seconds, 1e-12);
 }
 

@@ -28,10 +28,7 @@ TEST_F(OnnxProgram, TrainsScoresAndExportsWithNothingElseToSay) {
 
 TEST_F(OnnxProgram, ABuiltInModelIsExportedWithItsClassNames) {
   write_idx("data/train", 16);
-  ASSERT_EQ(
-      run("train --model cnn --data data --batch 8 --save w.safetensors")
-          .status,
-      0);
+  ASSERT_EQ(run("train --model cnn --data data --batch 8 --save w.safetensors").status, 0);
   Safetensors weights = read_safetensors(folder / "w.safetensors");
   weights.metadata["class_names"] = R"(["a","b","c","d"])";
   write_safetensors(folder / "w.safetensors", weights);

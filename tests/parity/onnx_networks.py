@@ -8,11 +8,12 @@ import logging
 import warnings
 from pathlib import Path
 
-import onnx
 import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+
+import onnx
 
 CLASSES = 10
 TORCHVISION = {

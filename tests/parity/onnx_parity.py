@@ -8,7 +8,6 @@ import copy
 import tempfile
 from pathlib import Path
 
-import onnx
 import onnxruntime
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,8 @@ from onnx_networks import TORCHVISION, export, network
 from pipeline import relative_error
 from resnet_parity import run
 from safetensors.torch import load_file, save_file
+
+import onnx
 
 ROWS = 4
 

@@ -80,7 +80,7 @@ string(REGEX MATCHALL " cu[A-Za-z0-9_]+" symbols "${symbols}")
 list(TRANSFORM symbols REPLACE "(.+)" "extern \"C\" [[gnu::weak]] int\\1() { return 34@end@ }\n")
 list(JOIN symbols "" symbols)
 string(REPLACE "@end@" ";" symbols "${symbols}")
-file(CONFIGURE OUTPUT failing_driver.cpp CONTENT "@symbols@" @ONLY)
+file(CONFIGURE OUTPUT failing_driver.cpp CONTENT "// NOLINTBEGIN\n@symbols@// NOLINTEND\n" @ONLY)
 add_library(simgpu_driver SHARED driver.cpp ${CMAKE_CURRENT_BINARY_DIR}/failing_driver.cpp)
 millrace_defaults(simgpu_driver)
 set_target_properties(simgpu_driver PROPERTIES UNITY_BUILD OFF

@@ -107,11 +107,12 @@ class Search {
     for (const std::string& name :
          any_schedule ? planning::auto_schedules(options.chunks) : std::vector{options.schedule}) {
       variant.schedule = name;
-      if (any_schedule && awaits_search(variant) &&
-          best_) {  // Searching is too slow for each count.
-        attempt(open.choose_micro_batches
-                    ? with_count(variant, best_->plan.schedule().micro_batches)
-                    : variant);
+      if (any_schedule && awaits_search(variant) && best_) {
+        // Searching is too slow for each count.
+        const Schedule& best = best_->plan.schedule();
+        if (std::int64_t{best.stages} * best.micro_batches <= kMostVisitsTried) {
+          attempt(open.choose_micro_batches ? with_count(variant, best.micro_batches) : variant);
+        }
         continue;
       }
       if (!open.choose_micro_batches || options.custom_schedule) {
