@@ -125,6 +125,7 @@ std::optional<Curve> Importer::curve(const Node& node) {
       inputs[i].assign(count, known(name).values[0]);
       continue;
     }
+    require_support(i < 2, "a bound that depends on the images");
     const auto* earlier = std::get_if<Curve>(&term(name));
     const Curve own = earlier != nullptr ? *earlier : Curve{view(name), probe_points(), node, 0};
     if (result &&
