@@ -17,10 +17,17 @@ const Known& operand(const Operands& inputs, std::size_t index) {
   return *inputs[index];  // NOLINT(*-unchecked-optional-access)
 }
 
+void require_few_axes(const Shape& list) {
+  if (list.size() > kMaxRank) {
+    support::fail("it names {} axes, and the limit is {}", list.size(), kMaxRank);
+  }
+}
+
 void require_small(const Shape& shape) {
-  if (shape.size() > kMaxRank || element_count(shape) > kMaxConstantElements) {
-    support::fail("a constant has the shape {}, and the limits are {} elements and {} dimensions",
-                  to_string(shape), kMaxConstantElements, kMaxRank);
+  require_few_axes(shape);
+  if (element_count(shape) > kMaxConstantElements) {
+    support::fail("a constant has the shape {}, past the limit of {} elements", to_string(shape),
+                  kMaxConstantElements);
   }
 }
 
@@ -241,6 +248,7 @@ std::optional<Known> fold(const Node& node, const Operands& inputs) {
 Shape reshaped(const Node& node, const Shape& shape, const std::optional<Known>& argument) {
   const std::string& type = node.type();
   const Shape numbers = argument ? argument->integers() : node.integers("axes");
+  require_few_axes(numbers);
   Shape result = shape;
   if (type == "Reshape") {
     result = reshape_target(node, shape, numbers);

@@ -5,8 +5,13 @@ Gradients pass within 1e-4 of float64, or within three times the error of PyTorc
 
 import argparse
 import copy
+import importlib.util
 import tempfile
 from pathlib import Path
+
+if not all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript"))):
+    print("Skipped: install onnxruntime and onnxscript beside PyTorch.")
+    raise SystemExit(77)
 
 import onnxruntime
 import torch
