@@ -17,10 +17,10 @@ find_torch() {
     has_command micromamba || die "this needs PyTorch. Install micromamba, or set
 MILLRACE_TORCH_PYTHON to a Python that has torch, torchvision and safetensors."
     show_and_run micromamba create --yes --prefix "$folder" --override-channels \
-      --channel conda-forge pytorch-cpu 'torchvision=*=cpu*' safetensors huggingface_hub pip
+      --channel conda-forge 'pytorch-cpu>=2.13' 'torchvision=*=cpu*' safetensors huggingface_hub pip
   fi
   # conda-forge's ONNX Runtime would bring an older PyTorch.
-  "$folder/bin/python" -c 'import onnxruntime, onnxscript' 2>/dev/null ||
+  "$folder/bin/python" -c 'import torch, onnxruntime, onnxscript' 2>/dev/null ||
     show_and_run "$folder/bin/python" -m pip install --quiet onnx onnxruntime onnxscript
   export MILLRACE_TORCH_PYTHON=$folder/bin/python
 }

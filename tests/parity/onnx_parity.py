@@ -13,8 +13,10 @@ if not all(map(importlib.util.find_spec, ("onnxruntime", "onnxscript"))):
     print("Skipped: install onnxruntime and onnxscript beside PyTorch.")
     raise SystemExit(77)
 
+import torch  # Before ONNX Runtime, which would load the system's older libstdc++.
+
+# isort: split
 import onnxruntime
-import torch
 import torch.nn.functional as F
 from onnx_networks import TORCHVISION, export, network
 from pipeline import relative_error
