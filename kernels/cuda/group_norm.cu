@@ -113,7 +113,7 @@ struct GroupTeam {
 };
 
 template <typename P>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 2)
     group_norm_kernel(core::GroupNorm args, int threads) {
   const core::GroupShape& shape = args.shape;
   for (std::int64_t number = grid_thread() / threads; number < shape.samples * shape.groups;
